@@ -1,0 +1,24 @@
+# libattn, the engine.
+add_library(attn STATIC
+  plan.c reference.c tensor.c validate.c
+  cache/cache.c cache/pool.c cache/sequence.c cache/step.c
+  cpu/append.c cpu/backend.c cpu/isa.c cpu/team.c)
+target_link_libraries(attn PUBLIC base)
+
+# The kernels, once for each instruction set. Only these files get its flags, so the rest of the
+# program runs on any CPU.
+function(add_cpu_kernels isa)
+  add_library(kernels_${isa} OBJECT cpu/forward.c)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    ISA_${isa} ISA_NAME="${isa}" ISA_KERNELS=cpu_kernels_${isa})
+  target_compile_options(kernels_${isa} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(attn PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_cpu_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_cpu_kernels(neon)
+endif()

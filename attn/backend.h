@@ -1,0 +1,65 @@
+// A back end: the table of functions behind which a device does its work.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "attn/attn.h"
+#include "base/clock.h"
+#include "base/fault.h"
+
+// Tells running work to give up. Back ends look at it between pieces of work.
+typedef struct {
+    atomic_bool cancelled;
+    int64_t deadline_ns; // or NO_DEADLINE
+} attn_stop;
+
+// FAULT_CANCELLED, FAULT_DEADLINE_EXCEEDED, or FAULT_NONE to go on. Once set it stays set.
+static inline fault_code attn_stop_reason(const attn_stop *stop)
+{
+    if (atomic_load_explicit(&stop->cancelled, memory_order_relaxed))
+        return FAULT_CANCELLED;
+    if (stop->deadline_ns != NO_DEADLINE && clock_now_ns() >= stop->deadline_ns)
+        return FAULT_DEADLINE_EXCEEDED;
+    return FAULT_NONE;
+}
+
+typedef struct attn_backend attn_backend;
+
+// An implementation embeds this as its first member.
+struct attn_backend {
+    const char *device;  // "cpu"
+    const char *kernels; // the family in use, "avx512"
+    int threads;
+    // Places where pages can live (a device, a rank, a spill tier), each with a budget of its own.
+    int placements;
+
+    // Quick, and safe to call beside running work: the cache and the gate use them.
+
+    // Whether the back end can run this valid batch. If not, `why` names the obstacle.
+    bool (*supports)(const attn_backend *backend, const attn_batch *batch, fault *why);
+    // The bytes that one layer takes in a page.
+    int64_t (*layer_bytes)(const attn_backend *backend, const attn_kv_shape *kv, int64_t page_size);
+    // The placement of a sequence's logical page.
+    int (*place)(const attn_backend *backend, int64_t page);
+    // Memory for pages, or NULL.
+    void *(*allocate)(attn_backend *backend, int placement, int64_t bytes);
+    void (*release)(attn_backend *backend, int placement, void *memory, int64_t bytes);
+
+    // The work itself, from one thread at a time.
+
+    // Stores a paged batch's k and v in its pages.
+    void (*append)(attn_backend *backend, const attn_batch *batch);
+    // Writes every element of out and lse. After a failure they hold anything.
+    bool (*forward)(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
+                    fault *why);
+    void (*destroy)(attn_backend *backend);
+};
+
+// Fails with the reason, if there is one to stop.
+static inline bool attn_stop_check(const attn_stop *stop, fault *why)
+{
+    fault_code reason = attn_stop_reason(stop);
+    return reason == FAULT_NONE ||
+           FAIL(why, reason, "%s before the work was done",
+                reason == FAULT_CANCELLED ? "the request was cancelled" : "the deadline passed");
+}

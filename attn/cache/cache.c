@@ -1,0 +1,183 @@
+#include "attn/cache/cache.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "attn/validate.h"
+
+static attn_kv_shape kv_shape_of(const kv_config *config, int64_t layer)
+{
+    const kv_layer_shape *shape = &config->layers[layer];
+    return (attn_kv_shape){config->dtype, shape->kv_heads, shape->head_dim, shape->v_head_dim};
+}
+
+static bool check_token_count(const char *name, int64_t value, fault *why)
+{
+    return (value >= 0 && value <= ATTN_MAX_TOKENS) ||
+           INVALID(why, "%s is %ld; it must be from 0 to 2^40", name, value);
+}
+
+static bool check_config(const kv_config *config, fault *why)
+{
+    int64_t size = config->page_size;
+    if (size < 1 || size > KV_MAX_PAGE_SIZE || (size & (size - 1)) != 0)
+        return INVALID(why, "page_size is %ld; it must be a power of two from 1 to %d", size,
+                       KV_MAX_PAGE_SIZE);
+    if (config->layer_count < 1 || config->layer_count > KV_MAX_LAYERS)
+        return INVALID(why, "layers is %ld; it must be from 1 to %d", config->layer_count,
+                       KV_MAX_LAYERS);
+    for (int64_t layer = 0; layer < config->layer_count; layer++) {
+        attn_kv_shape kv = kv_shape_of(config, layer);
+        if (!attn_check_kv_shape(&kv, why) ||
+            !check_token_count("window", config->layers[layer].window, why))
+            return false;
+    }
+    return check_token_count("max_tokens", config->max_tokens, why) &&
+           check_token_count("rollback", config->rollback, why);
+}
+
+// Gives each layer its group and its offset there, and each group its page size in bytes.
+static void assign_groups(kv_cache *cache, int64_t *page_bytes)
+{
+    const kv_config *config = &cache->config;
+    const attn_backend *backend = cache->budget->backend;
+    for (int64_t layer = 0; layer < config->layer_count; layer++) {
+        int64_t twin = 0;
+        while (memcmp(&config->layers[twin], &config->layers[layer], sizeof *config->layers) != 0)
+            twin++;
+        int64_t group = twin < layer ? cache->layers[twin].group : cache->group_count++;
+        cache->layers[layer] = (kv_layer){group, page_bytes[group]};
+
+        attn_kv_shape kv = kv_shape_of(config, layer);
+        page_bytes[group] += backend->layer_bytes(backend, &kv, config->page_size);
+    }
+}
+
+static bool create_groups(kv_cache *cache, fault *why)
+{
+    const kv_config *config = &cache->config;
+    int64_t page_bytes[KV_MAX_LAYERS] = {0};
+    assign_groups(cache, page_bytes);
+    cache->groups = allocate(cache->group_count, sizeof *cache->groups, "a cache", why);
+    if (!cache->groups)
+        return false;
+
+    int64_t max_pages =
+        config->max_tokens ? ceil_div(config->max_tokens, config->page_size) : INT64_MAX;
+    for (int64_t layer = 0; layer < config->layer_count; layer++) {
+        int64_t index = cache->layers[layer].group;
+        kv_group *group = &cache->groups[index];
+        if (cache->layers[layer].offset == 0) { // its first layer
+            group->kv = kv_shape_of(config, layer);
+            group->window = config->layers[layer].window;
+            page_pool_init(&group->pool, cache->budget, page_bytes[index], max_pages);
+        }
+    }
+    return true;
+}
+
+kv_cache *kv_cache_create(page_budget *budget, const kv_config *config, fault *why)
+{
+    if (!check_config(config, why))
+        return NULL;
+    kv_cache *cache = allocate(1, sizeof *cache, "a cache", why);
+    if (!cache)
+        return NULL;
+
+    kv_layer_shape *shapes = allocate(config->layer_count, sizeof *shapes, "a cache", why);
+    cache->budget = budget;
+    cache->config = *config;
+    cache->config.layers = shapes;
+    cache->layers = allocate(config->layer_count, sizeof *cache->layers, "a cache", why);
+    if (shapes && cache->layers) {
+        memcpy(shapes, config->layers, (size_t)config->layer_count * sizeof *shapes);
+        if (create_groups(cache, why))
+            return cache;
+    }
+    kv_cache_destroy(cache);
+    return NULL;
+}
+
+void kv_cache_destroy(kv_cache *cache)
+{
+    free((void *)cache->config.layers);
+    free(cache->layers);
+    free(cache->groups);
+    free(cache);
+}
+
+static bool same(const char *where, const char *name, int64_t has, int64_t asked, fault *why)
+{
+    return has == asked ||
+           INVALID(why, "the cache exists with %s %ld%s, not %ld", name, has, where, asked);
+}
+
+bool kv_cache_matches(const kv_cache *cache, const kv_config *config, fault *why)
+{
+    const kv_config *own = &cache->config;
+    if (own->dtype != config->dtype)
+        return INVALID(why, "the cache exists with dtype %s, not %s", attn_dtype_name(own->dtype),
+                       attn_dtype_name(config->dtype));
+    if (!same("", "layers", own->layer_count, config->layer_count, why) ||
+        !same("", "page_size", own->page_size, config->page_size, why) ||
+        !same("", "max_tokens", own->max_tokens, config->max_tokens, why) ||
+        !same("", "rollback", own->rollback, config->rollback, why))
+        return false;
+
+    for (int64_t layer = 0; layer < own->layer_count; layer++) {
+        const kv_layer_shape *has = &own->layers[layer];
+        const kv_layer_shape *asked = &config->layers[layer];
+        char where[32];
+        snprintf(where, sizeof where, " in layer %ld", layer);
+        if (!same(where, "kv_heads", has->kv_heads, asked->kv_heads, why) ||
+            !same(where, "head_dim", has->head_dim, asked->head_dim, why) ||
+            !same(where, "v_head_dim", has->v_head_dim, asked->v_head_dim, why) ||
+            !same(where, "window", has->window, asked->window, why))
+            return false;
+    }
+    return true;
+}
+
+bool kv_cache_has_room(const kv_cache *cache, const int64_t *pages, bool from_empty)
+{
+    int64_t room =
+        page_budget_limit(cache->budget) - (from_empty ? 0 : page_budget_taken(cache->budget));
+    for (int64_t group = 0; group < cache->group_count; group++) {
+        int64_t bytes =
+            page_pool_bytes_to_grow(&cache->groups[group].pool, pages[group], from_empty);
+        if (bytes > room)
+            return false;
+        room -= bytes;
+    }
+    return true;
+}
+
+// The most pages that the cache could take in equal shares for its groups, by bisection.
+static int64_t most_pages(const kv_cache *cache, bool from_empty)
+{
+    int64_t pages[KV_MAX_LAYERS];
+    int64_t fits = 0;
+    int64_t too_many = page_budget_limit(cache->budget) / cache->groups[0].pool.page_bytes + 1;
+    while (too_many - fits > 1) {
+        int64_t share = fits + (too_many - fits) / 2;
+        for (int64_t group = 0; group < cache->group_count; group++)
+            pages[group] = share;
+        if (kv_cache_has_room(cache, pages, from_empty))
+            fits = share;
+        else
+            too_many = share;
+    }
+    return fits * cache->group_count;
+}
+
+kv_usage kv_cache_usage(const kv_cache *cache)
+{
+    kv_usage usage = {.pages_free = most_pages(cache, false),
+                      .pages_limit = most_pages(cache, true)};
+    for (int64_t group = 0; group < cache->group_count; group++) {
+        const page_pool *pool = &cache->groups[group].pool;
+        usage.pages_used += pool->pages_used;
+        usage.bytes_used += pool->pages_used * pool->page_bytes;
+    }
+    return usage;
+}

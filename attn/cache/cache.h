@@ -1,0 +1,70 @@
+// A paged KV cache: the shape of one model's layers, and the pools that hold its sequences.
+//
+// Layers of equal shape and window form a group. A page holds `page_size` tokens of every layer in
+// its group, so a sequence has one page table per group, however many layers there are:
+//
+//   cache ── group 0 (layers 0, 2; window 128) ── pool ─┐
+//        └── group 1 (layers 1, 3; no window)  ── pool ─┴─ the budget, shared by all caches
+//
+//   sequence ── table 0: [ -, -, p7, p2 ]     the front has slid out of the window
+//           └── table 1: [ p0, p5, p1, p9 ]
+//
+// This is bookkeeping only, for one thread. Back ends touch the pages' contents, through batches.
+#pragma once
+
+#include "attn/cache/pool.h"
+
+#define KV_MAX_LAYERS 1024
+#define KV_MAX_PAGE_SIZE 256
+
+typedef struct {
+    int64_t kv_heads, head_dim, v_head_dim;
+    int64_t window; // a token attends to at most this many, itself included; 0 for no limit
+} kv_layer_shape;
+
+typedef struct {
+    attn_dtype dtype;
+    int64_t page_size;
+    int64_t max_tokens; // of all sequences together; 0 leaves it to the budget
+    int64_t rollback;   // how many tokens can be truncated away in spite of a window
+    const kv_layer_shape *layers;
+    int64_t layer_count;
+} kv_config;
+
+typedef struct {
+    attn_kv_shape kv;
+    int64_t window;
+    page_pool pool;
+} kv_group;
+
+typedef struct {
+    int64_t group;
+    int64_t offset; // within the group's pages
+} kv_layer;
+
+typedef struct {
+    kv_config config; // owns its `layers`
+    page_budget *budget;
+    kv_layer *layers; // [config.layer_count]
+    kv_group *groups;
+    int64_t group_count;
+    int64_t sequences, steps, tokens;
+} kv_cache;
+
+// Pages of all groups, added up. The free pages and the limit assume that the groups grow alike.
+typedef struct {
+    int64_t pages_used, pages_free, pages_limit;
+    int64_t bytes_used;
+} kv_usage;
+
+kv_cache *kv_cache_create(page_budget *budget, const kv_config *config, fault *why);
+// Its sequences and steps must be gone.
+void kv_cache_destroy(kv_cache *cache);
+
+// Fails, naming the first difference, unless the cache was created with this configuration.
+bool kv_cache_matches(const kv_cache *cache, const kv_config *config, fault *why);
+
+kv_usage kv_cache_usage(const kv_cache *cache);
+
+// Whether each group g could take pages[g] more: now, or if the whole budget were free.
+bool kv_cache_has_room(const kv_cache *cache, const int64_t *pages, bool from_empty);

@@ -1,0 +1,127 @@
+#include "attn/cache/pool.h"
+
+#include <stdlib.h>
+
+// A slab is large enough for huge pages, yet a small share of the budget: its free pages are of no
+// use to other pools.
+#define SLAB_BYTES (8 * MIB)
+#define MIN_SLABS_PER_BUDGET 64
+#define MAX_SLAB_PAGES 16384
+
+typedef struct page_slab {
+    list link;
+    char *memory;
+    int placement;
+    int64_t free_count;
+    uint16_t free[]; // a stack of page numbers
+} page_slab;
+
+static int64_t slab_bytes(const page_pool *pool)
+{
+    return pool->slab_pages * pool->page_bytes;
+}
+
+void page_pool_init(page_pool *pool, page_budget *budget, int64_t page_bytes, int64_t max_pages)
+{
+    int64_t target = min64(SLAB_BYTES, budget->limit / MIN_SLABS_PER_BUDGET);
+    *pool = (page_pool){
+        .budget = budget,
+        .page_bytes = page_bytes,
+        .slab_pages = clamp64(target / page_bytes, 1, min64(MAX_SLAB_PAGES, max_pages)),
+        .max_pages = max_pages,
+    };
+    for (int placement = 0; placement < budget->backend->placements; placement++)
+        list_init(&pool->free[placement].slabs);
+}
+
+static bool add_slab(page_pool *pool, int placement, fault *why)
+{
+    page_budget *budget = pool->budget;
+    if (slab_bytes(pool) > budget->limit - budget->taken[placement])
+        return FAIL(why, FAULT_OUT_OF_PAGES, "the KV memory budget is spent");
+
+    page_slab *slab = malloc(sizeof *slab + (size_t)pool->slab_pages * sizeof slab->free[0]);
+    char *memory =
+        slab ? budget->backend->allocate(budget->backend, placement, slab_bytes(pool)) : NULL;
+    if (!memory) {
+        free(slab);
+        return NO_MEMORY(why, "KV pages");
+    }
+    slab->memory = memory;
+    slab->placement = placement;
+    slab->free_count = pool->slab_pages;
+    for (int64_t i = 0; i < pool->slab_pages; i++)
+        slab->free[i] = (uint16_t)(pool->slab_pages - 1 - i);
+
+    list_append(&pool->free[placement].slabs, &slab->link);
+    pool->free[placement].pages += pool->slab_pages;
+    budget->taken[placement] += slab_bytes(pool);
+    return true;
+}
+
+static void remove_slab(page_pool *pool, page_slab *slab)
+{
+    page_budget *budget = pool->budget;
+    list_remove(&slab->link);
+    pool->free[slab->placement].pages -= pool->slab_pages;
+    budget->taken[slab->placement] -= slab_bytes(pool);
+    budget->backend->release(budget->backend, slab->placement, slab->memory, slab_bytes(pool));
+    free(slab);
+}
+
+bool page_pool_take(page_pool *pool, int64_t index, attn_page *page, fault *why)
+{
+    if (pool->pages_used == pool->max_pages)
+        return FAIL(why, FAULT_OUT_OF_PAGES, "the cache is at its max_tokens");
+    const attn_backend *backend = pool->budget->backend;
+    int placement = backend->place(backend, index);
+    if (pool->free[placement].pages == 0 && !add_slab(pool, placement, why))
+        return false;
+
+    page_slab *slab = CONTAINER_OF(pool->free[placement].slabs.next, page_slab, link);
+    *page = (attn_page){slab->memory + slab->free[--slab->free_count] * pool->page_bytes, slab};
+    if (slab->free_count == 0)
+        list_remove(&slab->link);
+    pool->free[placement].pages--;
+    pool->pages_used++;
+    return true;
+}
+
+void page_pool_give(page_pool *pool, attn_page page)
+{
+    page_slab *slab = page.slab;
+    if (slab->free_count == 0)
+        list_append(&pool->free[slab->placement].slabs, &slab->link);
+    slab->free[slab->free_count++] = (uint16_t)((page.memory - slab->memory) / pool->page_bytes);
+    pool->free[slab->placement].pages++;
+    pool->pages_used--;
+    if (slab->free_count == pool->slab_pages)
+        remove_slab(pool, slab);
+}
+
+int64_t page_pool_bytes_to_grow(const page_pool *pool, int64_t pages, bool from_empty)
+{
+    if (pages > pool->max_pages - (from_empty ? 0 : pool->pages_used))
+        return INT64_MAX;
+    for (int placement = 0; placement < pool->budget->backend->placements && !from_empty;
+         placement++)
+        pages -= pool->free[placement].pages;
+
+    int64_t bytes = 0;
+    return add_product(&bytes, ceil_div(max64(pages, 0), pool->slab_pages), slab_bytes(pool))
+               ? bytes
+               : INT64_MAX;
+}
+
+int64_t page_budget_limit(const page_budget *budget)
+{
+    return budget->limit * budget->backend->placements;
+}
+
+int64_t page_budget_taken(const page_budget *budget)
+{
+    int64_t taken = 0;
+    for (int placement = 0; placement < budget->backend->placements; placement++)
+        taken += budget->taken[placement];
+    return taken;
+}

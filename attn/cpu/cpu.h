@@ -1,0 +1,12 @@
+// The CPU back end.
+#pragma once
+
+#include "attn/backend.h"
+
+#define CPU_MAX_THREADS 1024
+
+// The instruction sets that this build has kernels for and this CPU runs, best first; then NULL.
+const char *cpu_isa(int index);
+
+// `isa` is one of those, or "auto" for the best. `threads` is from 1 to CPU_MAX_THREADS.
+attn_backend *cpu_backend_create(const char *isa, int threads, fault *why);

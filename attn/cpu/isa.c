@@ -1,0 +1,56 @@
+// Which kernels this CPU can run.
+#include <stdio.h>
+
+#include "attn/cpu/cpu.h"
+#include "attn/cpu/kernel.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_avx2(void)
+{
+    // Not every compiler's __builtin_cpu_supports knows F16C.
+    unsigned eax = 0;
+    unsigned ebx = 0;
+    unsigned ecx = 0;
+    unsigned edx = 0;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
+static const cpu_kernels *usable_kernels(int index)
+{
+    const cpu_kernels *usable[4];
+    int count = 0;
+#if defined(__x86_64__)
+    if (has_avx2() && __builtin_cpu_supports("avx512f"))
+        usable[count++] = &cpu_kernels_avx512;
+    if (has_avx2())
+        usable[count++] = &cpu_kernels_avx2;
+#elif defined(__aarch64__)
+    usable[count++] = &cpu_kernels_neon;
+#endif
+    usable[count++] = &cpu_kernels_portable;
+    return index < count ? usable[index] : NULL;
+}
+
+const char *cpu_isa(int index)
+{
+    const cpu_kernels *kernels = usable_kernels(index);
+    return kernels ? kernels->name : NULL;
+}
+
+const cpu_kernels *cpu_kernels_find(const char *isa, fault *why)
+{
+    char choices[64] = "auto";
+    for (int index = 0; cpu_isa(index); index++) {
+        if (strcmp(isa, "auto") == 0 || strcmp(isa, cpu_isa(index)) == 0)
+            return usable_kernels(index);
+        size_t used = strlen(choices);
+        snprintf(choices + used, sizeof choices - used, ", %s", cpu_isa(index));
+    }
+    fault_set(why, FAULT_UNSUPPORTED, "this CPU has no '%s' kernels; the choices here are %s", isa,
+              choices);
+    return NULL;
+}

@@ -1,0 +1,95 @@
+// A row's softmax state (see state_floats), and all that is ever done to one.
+//
+// The weights' sum lies right after the output and scales with it, so the two are one array here.
+// An empty state has the largest score -FLT_MAX, not -inf. Then no difference of scores is NaN, and
+// empty states and wholly hidden rows need no special case.
+#pragma once
+
+#include <float.h>
+#include <math.h>
+
+#include "attn/cpu/kernel.h"
+#include "attn/cpu/vec.h"
+
+// Throughout, `dims` is v_head_dim padded to 16.
+
+static inline float *state_sum(float *state, int64_t dims)
+{
+    return state + dims;
+}
+
+static inline float *state_max(float *state, int64_t dims)
+{
+    return state + dims + PANEL;
+}
+
+static inline void state_clear(float *state, int64_t dims)
+{
+    for (int64_t i = 0; i < dims + LANES; i += LANES)
+        vec_store(state + i, vec_splat(0));
+    *state_max(state, dims) = -FLT_MAX;
+}
+
+// Makes `max`, which is no smaller than the state's, the score that its weights are relative to.
+static inline void state_raise(float *state, int64_t dims, float max)
+{
+    vec factor = vec_exp(vec_splat(*state_max(state, dims) - max));
+    for (int64_t i = 0; i < dims + LANES; i += LANES)
+        vec_store(state + i, vec_load(state + i) * factor);
+    *state_max(state, dims) = max;
+}
+
+// Adds the keys of `part` to `total`. Exact if either is empty.
+static inline void state_merge(float *total, float *part, int64_t dims)
+{
+    float max = fmaxf(*state_max(total, dims), *state_max(part, dims));
+    state_raise(total, dims, max);
+    vec factor = vec_exp(vec_splat(*state_max(part, dims) - max));
+    for (int64_t i = 0; i < dims + LANES; i += LANES)
+        vec_store(total + i, vec_fma(vec_load(part + i), factor, vec_load(total + i)));
+}
+
+// Sets the scores in `columns` that are not `visible` to -inf. It replaces them: they may be NaN.
+static inline void hide_scores(float *scores, attn_span columns, attn_span visible)
+{
+    for (int64_t i = columns.begin; i < columns.end; i += LANES) {
+        if (i >= visible.begin && i + LANES <= visible.end)
+            continue;
+        vec keys = vec_lane_numbers() + (float)i;
+        vec_int seen = (keys >= (float)visible.begin) & (keys < (float)visible.end);
+        vec_store(scores + i, vec_select(seen, vec_load(scores + i), vec_splat(-INFINITY)));
+    }
+}
+
+// Turns the scores in `columns` into weights and adds them to the sum. The caller adds their
+// values.
+INLINE void state_absorb(float *state, int64_t dims, float *scores, attn_span columns)
+{
+    vec largest = vec_load(scores + columns.begin);
+    for (int64_t i = columns.begin + LANES; i < columns.end; i += LANES)
+        largest = vec_max(largest, vec_load(scores + i));
+    // After a row's first few blocks a new record is rare, and so is any work across lanes.
+    if (vec_any_greater(largest, vec_splat(*state_max(state, dims))))
+        state_raise(state, dims, vec_largest(largest));
+
+    // The maximum comes off before exp multiplies by log2(e), which could overflow.
+    vec max = vec_splat(*state_max(state, dims));
+    vec sum = vec_load(state_sum(state, dims));
+    for (int64_t i = columns.begin; i < columns.end; i += LANES) {
+        vec weights = vec_exp(vec_load(scores + i) - max);
+        vec_store(scores + i, weights);
+        sum += weights;
+    }
+    vec_store(state_sum(state, dims), sum);
+}
+
+// Divides the output by the sum, which it returns. A row that saw no key stays 0.
+static inline float state_normalise(float *state, int64_t dims)
+{
+    float sum = vec_total(vec_load(state_sum(state, dims)));
+    float divisor = sum == 0 ? 1 : sum;
+    // Adding 0 turns -0 into 0: hidden keys, which some tiles visit, can flip the sign of a zero.
+    for (int64_t i = 0; i < dims; i += LANES)
+        vec_store(state + i, vec_load(state + i) / divisor + 0.0F);
+    return sum;
+}

@@ -1,0 +1,136 @@
+// The vector layer: all that the kernels know of an instruction set.
+//
+// `vec` is the compiler's own vector of LANES floats, so + - * / and comparisons need no wrappers.
+// Each file in vec/ supplies the rest:
+//
+//   LANES                  floats in a vector; it divides 16
+//   TILE_ROWS, TILE_VECS   the register tile: this many accumulators, with room for its operands
+//   vec_splat, vec_fma     a * b + c
+//   vec_max                of two vectors; vec_largest of one vector's lanes
+//   vec_any_greater        whether a > b in any lane
+//   vec_round              to the nearest whole number
+//   vec_times_pow2         a * 2^n for whole n <= 0, and 0 wherever n < MIN_EXPONENT
+//   vec_zip                interleaves two vectors
+//   vec_load_f16, vec_load_bf16, vec_store_f16
+//
+// Kernels are compiled with -ffp-contract=off: each operation rounds as written, wherever inlined.
+#pragma once
+
+#include "attn/dtype.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// Smaller weights become 0. They are far below any rounding error, and subnormals are slow.
+#define MIN_EXPONENT (-125.0F)
+
+#if defined(ISA_avx512)
+#include "attn/cpu/vec/avx512.h"
+#elif defined(ISA_avx2)
+#include "attn/cpu/vec/avx2.h"
+#elif defined(ISA_neon)
+#include "attn/cpu/vec/neon.h"
+#else
+#include "attn/cpu/vec/portable.h"
+#endif
+
+typedef int32_t vec_int __attribute__((vector_size(sizeof(vec))));
+typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+typedef uint16_t vec_halves __attribute__((vector_size(sizeof(vec) / 2)));
+
+// Loads and stores take any alignment.
+INLINE vec vec_load(const void *from)
+{
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void vec_store(void *to, vec value)
+{
+    memcpy(to, &value, sizeof value);
+}
+
+// `mask` comes from a comparison.
+INLINE vec vec_select(vec_int mask, vec yes, vec no)
+{
+    return (vec)(((vec_int)yes & mask) | ((vec_int)no & ~mask));
+}
+
+// float_to_bf16, a vector at a time.
+INLINE void vec_store_bf16(void *to, vec value)
+{
+    vec_bits bits = (vec_bits)value;
+    vec rounded = (vec)(bits + 0x7fff + (bits >> 16 & 1));
+    vec_int is_nan = (vec_int)(bits & 0x7fffffff) > 0x7f800000;
+    bits = (vec_bits)vec_select(is_nan, vec_splat(__builtin_nanf("")), rounded);
+    vec_halves halves = __builtin_convertvector(bits >> 16, vec_halves);
+    memcpy(to, &halves, sizeof halves);
+}
+
+INLINE vec vec_load_as(attn_dtype dtype, const char *from)
+{
+    return dtype == ATTN_F32   ? vec_load(from)
+           : dtype == ATTN_F16 ? vec_load_f16(from)
+                               : vec_load_bf16(from);
+}
+
+INLINE void vec_store_as(attn_dtype dtype, char *to, vec value)
+{
+    if (dtype == ATTN_F32)
+        vec_store(to, value);
+    else if (dtype == ATTN_F16)
+        vec_store_f16(to, value);
+    else
+        vec_store_bf16(to, value);
+}
+
+// 0, 1, 2, ...
+INLINE vec vec_lane_numbers(void)
+{
+    static const float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vec_load(numbers);
+}
+
+// Pairwise, in a fixed order.
+INLINE float vec_total(vec value)
+{
+    UNROLL
+    for (int half = LANES / 2; half > 0; half /= 2) {
+        UNROLL
+        for (int lane = 0; lane < half; lane++)
+            value[lane] += value[lane + half];
+    }
+    return value[0];
+}
+
+// Zipping row i with row i + LANES/2 rotates each element's (row, lane) index by one bit.
+INLINE void vec_transpose(vec rows[LANES])
+{
+    UNROLL
+    for (int bit = 1; bit < LANES; bit *= 2) {
+        vec zipped[LANES];
+        UNROLL
+        for (int64_t i = 0; i < LANES / 2; i++)
+            vec_zip(rows[i], rows[i + LANES / 2], &zipped[2 * i], &zipped[2 * i + 1]);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            rows[i] = zipped[i];
+    }
+}
+
+// e^x for x <= 0. Exactly 1 at 0 and exactly 0 at -inf; a NaN stays one.
+INLINE vec vec_exp(vec x)
+{
+    vec exponent = x * 1.44269504F;
+    vec whole = vec_round(exponent);
+    vec fraction = exponent - whole;
+    // The minimax polynomial for 2^f on [-1/2, 1/2] with constant term 1: relative error 1e-7.
+    vec power = vec_splat(0.0013264727F);
+    power = vec_fma(power, fraction, vec_splat(0.009671513F));
+    power = vec_fma(power, fraction, vec_splat(0.055507336F));
+    power = vec_fma(power, fraction, vec_splat(0.24022242F));
+    power = vec_fma(power, fraction, vec_splat(0.693147F));
+    power = vec_fma(power, fraction, vec_splat(1.0F));
+    return vec_times_pow2(power, whole);
+}

@@ -1,0 +1,71 @@
+// AVX2 with FMA and F16C: 16 registers of 8 floats. See vec.h.
+#pragma once
+
+#include <immintrin.h>
+#include <stdbool.h>
+
+enum { LANES = 8, TILE_ROWS = 6, TILE_VECS = 2 };
+typedef __m256 vec;
+
+INLINE vec vec_splat(float value)
+{
+    return _mm256_set1_ps(value);
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE vec vec_max(vec a, vec b)
+{
+    return _mm256_max_ps(a, b);
+}
+
+INLINE float vec_largest(vec a)
+{
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE bool vec_any_greater(vec a, vec b)
+{
+    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0;
+}
+
+INLINE vec vec_round(vec a)
+{
+    return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+INLINE vec vec_times_pow2(vec a, vec n)
+{
+    __m256i biased = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
+    vec product = a * (vec)_mm256_slli_epi32(biased, 23);
+    return _mm256_andnot_ps(_mm256_cmp_ps(n, vec_splat(MIN_EXPONENT), _CMP_LT_OQ), product);
+}
+
+INLINE void vec_zip(vec a, vec b, vec *low, vec *high)
+{
+    // The unpack instructions work within each 128-bit half.
+    vec first = _mm256_unpacklo_ps(a, b);
+    vec second = _mm256_unpackhi_ps(a, b);
+    *low = _mm256_permute2f128_ps(first, second, 0x20);
+    *high = _mm256_permute2f128_ps(first, second, 0x31);
+}
+
+INLINE vec vec_load_f16(const void *from)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+INLINE vec vec_load_bf16(const void *from)
+{
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
+}
+
+INLINE void vec_store_f16(void *to, vec a)
+{
+    _mm_storeu_si128(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}

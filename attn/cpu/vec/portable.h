@@ -1,0 +1,79 @@
+// The baseline for any CPU: the compiler's generic vectors of 4 floats, unfused. See vec.h.
+#pragma once
+
+#include <stdbool.h>
+
+enum { LANES = 4, TILE_ROWS = 4, TILE_VECS = 2 };
+typedef float vec __attribute__((vector_size(16)));
+typedef uint32_t lane_bits __attribute__((vector_size(16)));
+
+// Floats next to this one are whole numbers, whose low bits are their distance from it.
+#define ROUNDER 0x1.8p23F
+
+INLINE vec vec_splat(float value)
+{
+    return (vec){value, value, value, value};
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    return a * b + c;
+}
+
+INLINE vec vec_max(vec a, vec b)
+{
+    lane_bits greater = (lane_bits)(a > b);
+    return (vec)(((lane_bits)a & greater) | ((lane_bits)b & ~greater));
+}
+
+INLINE float vec_largest(vec a)
+{
+    vec two = vec_max(a, (vec){a[2], a[3], a[0], a[1]});
+    return two[0] > two[1] ? two[0] : two[1];
+}
+
+INLINE bool vec_any_greater(vec a, vec b)
+{
+    lane_bits greater = (lane_bits)(a > b);
+    return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+}
+
+// Inexact past 2^22, where vec_times_pow2 gives 0 anyway.
+INLINE vec vec_round(vec a)
+{
+    return (a + ROUNDER) - ROUNDER;
+}
+
+INLINE vec vec_times_pow2(vec a, vec n)
+{
+    vec product = a * (vec)(((lane_bits)(n + ROUNDER) + 127) << 23);
+    return (vec)((lane_bits)product & ~(lane_bits)(n < MIN_EXPONENT));
+}
+
+INLINE void vec_zip(vec a, vec b, vec *low, vec *high)
+{
+    *low = (vec){a[0], b[0], a[1], b[1]};
+    *high = (vec){a[2], b[2], a[3], b[3]};
+}
+
+INLINE vec vec_load_f16(const void *from)
+{
+    uint16_t half[LANES];
+    memcpy(half, from, sizeof half);
+    return (vec){float_from_f16(half[0]), float_from_f16(half[1]), float_from_f16(half[2]),
+                 float_from_f16(half[3])};
+}
+
+INLINE vec vec_load_bf16(const void *from)
+{
+    uint16_t half[LANES];
+    memcpy(half, from, sizeof half);
+    return (vec)((lane_bits){half[0], half[1], half[2], half[3]} << 16);
+}
+
+INLINE void vec_store_f16(void *to, vec a)
+{
+    uint16_t half[LANES] = {float_to_f16(a[0]), float_to_f16(a[1]), float_to_f16(a[2]),
+                            float_to_f16(a[3])};
+    memcpy(to, half, sizeof half);
+}

@@ -1,0 +1,118 @@
+#include "attn/plan.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+// Fetching a key costs about as much as this many rows' arithmetic on it; likewise for a row.
+#define FETCH_COST 8
+// With this many items each, workers finish close together.
+#define ITEMS_PER_WORKER 4
+
+static double cost_of(attn_span rows, attn_span keys)
+{
+    return (double)(attn_span_length(rows) + FETCH_COST) *
+           (double)(attn_span_length(keys) + FETCH_COST);
+}
+
+// The tile of up to `size` rows from `first` on, as a single item.
+static attn_work tile_at(const attn_batch *batch, const attn_sequence *sequence, int64_t first,
+                         int64_t size)
+{
+    int64_t group = attn_group_size(batch);
+    attn_span rows = {first, min64(first + size, sequence->queries * group)};
+    attn_span keys = {attn_visible_keys(batch, sequence, rows.begin / group).begin,
+                      attn_visible_keys(batch, sequence, (rows.end - 1) / group).end};
+    return (attn_work){
+        .sequence = sequence, .rows = rows, .keys = keys, .cost = cost_of(rows, keys), .parts = 1};
+}
+
+static double batch_cost(const attn_batch *batch, int64_t tile_rows)
+{
+    double cost = 0;
+    for (int64_t i = 0; i < batch->count; i++) {
+        const attn_sequence *sequence = &batch->sequences[i];
+        for (int64_t row = 0; row < sequence->queries * attn_group_size(batch); row += tile_rows)
+            cost += tile_at(batch, sequence, row, tile_rows).cost;
+    }
+    return cost * (double)batch->kv.heads;
+}
+
+static bool add_item(attn_plan *plan, attn_work item, fault *why)
+{
+    if (plan->count == plan->capacity) {
+        int64_t capacity = max64(64, 2 * plan->capacity);
+        attn_work *items = realloc(plan->items, (size_t)capacity * sizeof *items);
+        if (!items)
+            return NO_MEMORY(why, "a plan");
+        plan->items = items;
+        plan->capacity = capacity;
+    }
+    plan->items[plan->count++] = item;
+    return true;
+}
+
+static bool add_tile(attn_plan *plan, attn_work tile, double grain, int64_t max_states, fault *why)
+{
+    int64_t rows = attn_span_length(tile.rows);
+    int64_t parts = attn_split_count(tile.keys);
+    plan->tile_rows = max64(plan->tile_rows, rows);
+    if (tile.cost <= grain || parts < 2 || plan->states + parts * rows > max_states)
+        return add_item(plan, tile, why);
+
+    attn_work item = tile;
+    item.parts = parts;
+    item.split_tile = plan->split_tiles++;
+    item.first_state = plan->states;
+    plan->states += parts * rows;
+    for (item.part = 0; item.part < parts; item.part++) {
+        item.keys = attn_split(tile.keys, item.part);
+        item.cost = cost_of(item.rows, item.keys);
+        if (!add_item(plan, item, why))
+            return false;
+    }
+    return true;
+}
+
+static int heaviest_first(const void *left, const void *right)
+{
+    double a = ((const attn_work *)left)->cost;
+    double b = ((const attn_work *)right)->cost;
+    return (a < b) - (a > b);
+}
+
+bool attn_plan_build(attn_plan *plan, const attn_batch *batch, const attn_plan_limits *limits,
+                     fault *why)
+{
+    *plan = (attn_plan){.items = plan->items,
+                        .capacity = plan->capacity,
+                        .cost = batch_cost(batch, limits->max_tile_rows)};
+    // The heaviest that an item should be.
+    double grain =
+        limits->workers == 1
+            ? INFINITY
+            : fmax(plan->cost / (double)(limits->workers * ITEMS_PER_WORKER), limits->min_cost);
+
+    for (int64_t i = 0; i < batch->count; i++) {
+        const attn_sequence *sequence = &batch->sequences[i];
+        for (int64_t row = 0; row < sequence->queries * attn_group_size(batch);) {
+            int64_t size = limits->max_tile_rows;
+            attn_work tile = tile_at(batch, sequence, row, size);
+            while (tile.cost > grain && size / 2 >= limits->min_tile_rows) {
+                size /= 2;
+                tile = tile_at(batch, sequence, row, size);
+            }
+            if (!add_tile(plan, tile, grain, limits->max_states, why))
+                return false;
+            row = tile.rows.end;
+        }
+    }
+    if (plan->count > 1)
+        qsort(plan->items, (size_t)plan->count, sizeof *plan->items, heaviest_first);
+    return true;
+}
+
+void attn_plan_free(attn_plan *plan)
+{
+    free(plan->items);
+    *plan = (attn_plan){0};
+}

@@ -1,0 +1,59 @@
+// The planner: turns a batch's lengths into a flat list of work, heaviest first.
+//
+// A sequence's rows are its (query, head within the group) pairs, query by query, so the heads that
+// share a KV head also share each load of it. A tile is a run of rows with all the keys they see.
+// It is one item, or one item per split when it is too heavy to leave to a single worker. Every
+// item stands for the same work on each KV head.
+//
+// Splits sit at multiples of ATTN_SPLIT_KEYS and kernels merge them in ascending order, whether
+// they ran as one item or many. So a plan decides who does the work, never what the bits are.
+#pragma once
+
+#include "attn/attn.h"
+#include "base/fault.h"
+
+#define ATTN_SPLIT_KEYS 1024
+
+typedef struct {
+    const attn_sequence *sequence;
+    attn_span rows, keys;
+    double cost; // in (row, key) pairs
+
+    // This is item `part` of its tile's `parts`. The rest matters only if there are several.
+    int64_t part, parts;
+    int64_t split_tile;  // which of the plan's split tiles
+    int64_t first_state; // the first of the tile's parts x rows softmax states
+} attn_work;
+
+// What a back end's kernels like.
+typedef struct {
+    int64_t workers;
+    int64_t max_tile_rows, min_tile_rows; // tiles halve from one to the other to feed the workers
+    int64_t max_states;                   // the workspace for split tiles, per KV head
+    double min_cost;                      // of an item that is worth another worker's while
+} attn_plan_limits;
+
+// Zero it once, then reuse it: its memory is kept between batches.
+typedef struct {
+    attn_work *items;
+    int64_t count, capacity;
+    int64_t split_tiles, states; // per KV head
+    int64_t tile_rows;           // of the largest tile
+    double cost;                 // of the whole batch
+} attn_plan;
+
+bool attn_plan_build(attn_plan *plan, const attn_batch *batch, const attn_plan_limits *limits,
+                     fault *why);
+void attn_plan_free(attn_plan *plan);
+
+// The keys of `keys` that lie in its `part`th split.
+static inline attn_span attn_split(attn_span keys, int64_t part)
+{
+    int64_t begin = round_down(keys.begin, ATTN_SPLIT_KEYS) + part * ATTN_SPLIT_KEYS;
+    return attn_span_clip((attn_span){begin, begin + ATTN_SPLIT_KEYS}, keys);
+}
+
+static inline int64_t attn_split_count(attn_span keys)
+{
+    return ceil_div(keys.end, ATTN_SPLIT_KEYS) - keys.begin / ATTN_SPLIT_KEYS;
+}

@@ -1,0 +1,25 @@
+// Monotonic time, for deadlines.
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+#define NS_PER_US ((int64_t)1000)
+#define NS_PER_MS ((int64_t)1000000)
+#define NS_PER_S ((int64_t)1000000000)
+#define NO_DEADLINE INT64_MAX
+
+static inline int64_t clock_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * NS_PER_S + now.tv_nsec;
+}
+
+// The time `count` units from now. One too far off to represent is no deadline.
+static inline int64_t clock_after(uint64_t count, int64_t unit_ns)
+{
+    int64_t now = clock_now_ns();
+    return count < (uint64_t)((NO_DEADLINE - now) / unit_ns) ? now + (int64_t)count * unit_ns
+                                                             : NO_DEADLINE;
+}

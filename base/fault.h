@@ -1,0 +1,51 @@
+// Why something failed: a code for programs and a sentence for people.
+//
+// A function that can fail takes a `fault *` last and returns false or NULL after filling it.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+// The numbers are those of the wire and of libattnd, which assert as much. Append only.
+#define FAULT_CODES(X)       \
+    X(INVALID_ARGUMENT, 1)   \
+    X(UNSUPPORTED, 2)        \
+    X(OUT_OF_PAGES, 3)       \
+    X(SEQUENCE_LOST, 4)      \
+    X(PERMISSION_DENIED, 5)  \
+    X(DEADLINE_EXCEEDED, 6)  \
+    X(CANCELLED, 7)          \
+    X(UNAVAILABLE, 8)        \
+    X(RESOURCE_EXHAUSTED, 9) \
+    X(PROTOCOL, 10)
+
+typedef enum {
+    FAULT_NONE = 0,
+#define X(name, number) FAULT_##name = (number),
+    FAULT_CODES(X)
+#undef X
+} fault_code;
+
+typedef struct {
+    fault_code code;
+    // With FAULT_OUT_OF_PAGES only.
+    bool retryable;
+    int64_t pages_needed, pages_free;
+    char message[400];
+} fault;
+
+__attribute__((format(printf, 3, 4))) void fault_set(fault *why, fault_code code,
+                                                     const char *format, ...);
+
+// Like fault_set, and appends ": " and the text of errno.
+__attribute__((format(printf, 3, 4))) void fault_set_errno(fault *why, fault_code code,
+                                                           const char *format, ...);
+
+// These fill the fault and evaluate to false, for `return FAIL(...)`.
+#define FAIL(why, code, ...) (fault_set(why, code, __VA_ARGS__), false)
+#define FAIL_ERRNO(why, code, ...) (fault_set_errno(why, code, __VA_ARGS__), false)
+#define INVALID(why, ...) FAIL(why, FAULT_INVALID_ARGUMENT, __VA_ARGS__)
+#define NO_MEMORY(why, what) FAIL(why, FAULT_RESOURCE_EXHAUSTED, "out of memory for %s", what)
+
+// calloc that explains itself. Room for no elements is not a failure.
+void *allocate(int64_t count, int64_t size, const char *what, fault *why);
