@@ -1,0 +1,74 @@
+// The attnd command.
+#include <string.h>
+
+#include "cli/status.h"
+#include "server/server.h"
+
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+
+typedef struct {
+    const char *name, *summary;
+    bool (*run)(int count, char **arguments, fault *why);
+    void (*print_options)(FILE *to);
+} subcommand;
+
+static bool serve(int count, char **arguments, fault *why)
+{
+    settings chosen;
+    return settings_load(&chosen, count, arguments, why) && server_run(&chosen, why);
+}
+
+static const subcommand subcommands[] = {
+    {"serve", "Run the daemon.", serve, settings_print_help},
+    {"status", "Show a running daemon's devices, clients and caches.", status_run,
+     status_print_help},
+};
+
+static void print_usage(FILE *to)
+{
+    fputs("attnd: attention as a service\n\nUsage: attnd COMMAND [OPTIONS]\n\n", to);
+    for (int i = 0; i < COUNT_OF(subcommands); i++)
+        fprintf(to, "  %-8s %s\n", subcommands[i].name, subcommands[i].summary);
+    fputs("\nSee `attnd COMMAND --help` and `attnd --version`.\n", to);
+}
+
+static bool asks_for_help(const char *argument)
+{
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+static int run(const subcommand *chosen, int count, char **arguments)
+{
+    for (int i = 0; i < count; i++) {
+        if (asks_for_help(arguments[i])) {
+            printf("Usage: attnd %s [OPTIONS]\n\n%s\n\n", chosen->name, chosen->summary);
+            chosen->print_options(stdout);
+            return 0;
+        }
+    }
+    fault why;
+    if (chosen->run(count, arguments, &why))
+        return 0;
+    fprintf(stderr, "attnd %s: %s\n", chosen->name, why.message);
+    return why.code == FAULT_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILED;
+}
+
+int main(int count, char **arguments)
+{
+    const char *name = count > 1 ? arguments[1] : "";
+    for (int i = 0; i < COUNT_OF(subcommands); i++)
+        if (strcmp(name, subcommands[i].name) == 0)
+            return run(&subcommands[i], count - 2, arguments + 2);
+    if (strcmp(name, "--version") == 0) {
+        puts("attnd " ATTND_VERSION);
+        return 0;
+    }
+    if (asks_for_help(name)) {
+        print_usage(stdout);
+        return 0;
+    }
+    if (*name)
+        fprintf(stderr, "attnd: unknown command '%s'\n\n", name);
+    print_usage(stderr);
+    return EXIT_USAGE;
+}

@@ -1,0 +1,108 @@
+#include "cli/status.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/c/client.h"
+
+#define TIMEOUT_SECONDS 10
+
+void status_print_help(FILE *to)
+{
+    fputs("  --address ADDRESS  ($ATTND_ADDRESS)\n"
+          "      The daemon's. The default is that of `attnd serve`.\n"
+          "  --json\n"
+          "      Print one JSON object.\n",
+          to);
+}
+
+typedef struct {
+    char text[24];
+} size_text;
+
+static size_text format_size(int64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    double value = (double)bytes;
+    int unit = 0;
+    for (; value >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        value /= 1024;
+    size_text size;
+    snprintf(size.text, sizeof size.text, "%.*f %s", unit > 0, value, units[unit]);
+    return size;
+}
+
+static void print_caches(const Attnd__Status *status)
+{
+    int width = (int)strlen("CACHE");
+    for (size_t i = 0; i < status->n_caches; i++)
+        width = (int)max64(width, (int64_t)strlen(status->caches[i]->name));
+    printf("\n%-*s  %9s  %10s  %10s  %10s  %10s\n", width, "CACHE", "SEQUENCES", "TOKENS",
+           "PAGES USED", "PAGES FREE", "MEMORY");
+    for (size_t i = 0; i < status->n_caches; i++) {
+        const Attnd__CacheStats *cache = status->caches[i];
+        printf("%-*s  %9ld  %10ld  %10ld  %10ld  %10s\n", width, cache->name, cache->sequences,
+               cache->tokens, cache->pages_used, cache->pages_free,
+               format_size(cache->bytes_used).text);
+    }
+}
+
+static attnd_code print_text(attnd_client *client)
+{
+    Attnd__Reply *reply;
+    attnd_code code = client_get_status(client, &reply);
+    if (code != ATTND_OK)
+        return code;
+    const Attnd__Status *status = reply->status;
+    printf("attnd %s, pid %ld, up %ld s\n", status->version, status->pid, status->uptime_seconds);
+    printf("clients: %ld with this one, sharing %ld regions (%s)\n", status->clients,
+           status->regions, format_size(status->region_bytes).text);
+    printf("requests: %ld, of which %ld failed\n", status->requests, status->errors);
+    for (size_t i = 0; i < status->n_devices; i++) {
+        const Attnd__DeviceStatus *device = status->devices[i];
+        printf("%s: %s kernels, %ld threads, %ld jobs, KV memory %s of %s\n", device->name,
+               device->kernels, device->threads, device->jobs,
+               format_size(device->kv_bytes_taken).text, format_size(device->kv_bytes_limit).text);
+    }
+    if (status->n_caches > 0)
+        print_caches(status);
+    attnd__reply__free_unpacked(reply, NULL);
+    return ATTND_OK;
+}
+
+static attnd_code print_json(attnd_client *client)
+{
+    char *json;
+    attnd_code code = attnd_status_json(client, &json, NULL);
+    if (code == ATTND_OK)
+        puts(json);
+    free(json);
+    return code;
+}
+
+bool status_run(int count, char **arguments, fault *why)
+{
+    const char *address = NULL;
+    bool json = false;
+    for (int i = 0; i < count; i++) {
+        if (strcmp(arguments[i], "--json") == 0)
+            json = true;
+        else if (strncmp(arguments[i], "--address=", strlen("--address=")) == 0)
+            address = arguments[i] + strlen("--address=");
+        else if (strcmp(arguments[i], "--address") != 0)
+            return INVALID(why, "unknown option '%s'; see `attnd status --help`", arguments[i]);
+        else if (++i < count)
+            address = arguments[i];
+        else
+            return INVALID(why, "--address needs a value");
+    }
+
+    attnd_options options = ATTND_OPTIONS_INIT;
+    options.timeout = TIMEOUT_SECONDS;
+    attnd_client *client;
+    attnd_code code = attnd_connect(address, &options, &client, NULL);
+    if (code == ATTND_OK)
+        code = json ? print_json(client) : print_text(client);
+    attnd_close(client);
+    return code == ATTND_OK || FAIL(why, (fault_code)code, "%s", attnd_last_error()->message);
+}

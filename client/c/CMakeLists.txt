@@ -1,0 +1,14 @@
+# The same objects make libattnd.so and go into the attnd command, for `attnd status`.
+add_library(client OBJECT call.c client.c error.c heap.c json.c requests.c staging.c stream.c)
+target_include_directories(client PUBLIC include)
+target_link_libraries(client PUBLIC proto)
+
+add_library(libattnd SHARED)
+target_link_libraries(libattnd PRIVATE client)
+target_include_directories(libattnd INTERFACE
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(libattnd PROPERTIES OUTPUT_NAME attnd EXPORT_NAME attnd)
+if(NOT SKBUILD) # a wheel holds no symbolic links
+  set_target_properties(libattnd PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endif()

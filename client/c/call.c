@@ -1,0 +1,261 @@
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "client/c/client.h"
+
+#define HANDSHAKE_SECONDS 10
+// The daemon enforces deadlines, and knows what has been done. We step in only if it is silent.
+#define DEADLINE_GRACE_NS (250 * NS_PER_MS)
+
+static attnd_call *allocate_call(attnd_client *client, fault *why)
+{
+    attnd_call *call = allocate(1, sizeof *call, "a call", why);
+    if (call) {
+        call->client = client;
+        call->descriptor = -1;
+        list_init(&call->link);
+    }
+    return call;
+}
+
+// Frees what only the daemon's part needs.
+static void release_resources(attnd_call *call)
+{
+    staging_release(&call->tensors);
+    free(call->frame);
+    call->frame = NULL;
+    if (call->descriptor >= 0)
+        close(call->descriptor);
+    call->descriptor = -1;
+}
+
+attnd_call *call_create(attnd_client *client, attnd_call **async)
+{
+    if (async)
+        *async = NULL;
+    fault why;
+    attnd_call *call = client_check(client, &why) ? allocate_call(client, &why) : NULL;
+    if (!call)
+        report(&why);
+    return call;
+}
+
+attnd_code call_discard(attnd_call *call, const fault *why)
+{
+    release_resources(call);
+    free(call);
+    return report(why);
+}
+
+// Frames the request and queues it.
+static bool enqueue(attnd_call *call, Attnd__Request *request, fault *why)
+{
+    attnd_client *client = call->client;
+    if (client->failure.code != FAULT_NONE) {
+        *why = client->failure;
+        return false;
+    }
+    double seconds = client->timeout == 0 && request->body_case == ATTND__REQUEST__BODY_HELLO
+                         ? HANDSHAKE_SECONDS
+                         : client->timeout;
+    uint64_t timeout_us = (uint64_t)ceil(fmin(seconds * 1e6, 0x1p52));
+    call->deadline_ns = timeout_us
+                            ? clock_after(timeout_us + DEADLINE_GRACE_NS / NS_PER_US, NS_PER_US)
+                            : NO_DEADLINE;
+    request->timeout_us = call->must_arrive ? 0 : timeout_us;
+    request->id = call->id = ++client->last_id;
+
+    // The daemon hangs up on a frame past its limits, so that is caught here.
+    int64_t payload = client->heap.shared ? 0 : call->tensors.inputs.bytes;
+    call->frame_bytes = frame_size(&request->base);
+    if (call->frame_bytes - FRAME_HEADER_BYTES > client->limits.message_bytes)
+        return FAIL(why, FAULT_RESOURCE_EXHAUSTED, "the request has %ld bytes; the limit is %ld",
+                    call->frame_bytes - FRAME_HEADER_BYTES, client->limits.message_bytes);
+    if (payload > client->limits.payload_bytes)
+        return FAIL(why, FAULT_RESOURCE_EXHAUSTED,
+                    "the inputs have %ld bytes; the daemon's --max-payload is %ld", payload,
+                    client->limits.payload_bytes);
+    call->frame = allocate(call->frame_bytes, 1, "a request", why);
+    if (!call->frame)
+        return false;
+    frame_pack(call->frame, &request->base, payload);
+    list_append(&client->unsent, &call->link);
+    return true;
+}
+
+// Queues a request of the library's own, which no one waits for. The connection's state depends on
+// it, so if it cannot be sent the connection ends.
+static void post(attnd_client *client, Attnd__Request *request, heap_news news)
+{
+    fault why;
+    attnd_call *call = allocate_call(client, &why);
+    if (call) {
+        call->must_arrive = call->released = call->done = true;
+        call->descriptor = news.descriptor;
+        call->subject = news.region;
+        if (enqueue(call, request, &why))
+            return;
+        free(call);
+    }
+    if (news.descriptor >= 0)
+        close(news.descriptor);
+    stream_fail(client, &why);
+}
+
+static void post_heap_news(attnd_client *client)
+{
+    for (heap_news news; heap_take_news(&client->heap, &news);) {
+        Attnd__Request request = ATTND__REQUEST__INIT;
+        Attnd__AddRegion add = ATTND__ADD_REGION__INIT;
+        Attnd__DropRegion drop = ATTND__DROP_REGION__INIT;
+        add.region = drop.region = news.region;
+        if (news.descriptor >= 0) {
+            request.body_case = ATTND__REQUEST__BODY_ADD_REGION;
+            request.add_region = &add;
+        } else {
+            request.body_case = ATTND__REQUEST__BODY_DROP_REGION;
+            request.drop_region = &drop;
+        }
+        post(client, &request, news);
+    }
+}
+
+// The caller's part ends before the daemon's. The call may be freed by the time this returns, if
+// it has been released.
+static void give_up(attnd_call *call)
+{
+    attnd_client *client = call->client;
+    call->done = true;
+
+    Attnd__Request request = ATTND__REQUEST__INIT;
+    Attnd__Cancel cancel = ATTND__CANCEL__INIT;
+    Attnd__CloseSequence close_sequence = ATTND__CLOSE_SEQUENCE__INIT;
+    Attnd__AbortStep abort_step = ATTND__ABORT_STEP__INIT;
+    switch (call->undo) {
+    case UNDO_NOTHING:
+        return;
+    case UNDO_CANCEL:
+        cancel.request = call->id;
+        request.body_case = ATTND__REQUEST__BODY_CANCEL;
+        request.cancel = &cancel;
+        break;
+    case UNDO_CLOSE_SEQUENCE:
+        close_sequence.sequence = call->subject;
+        request.body_case = ATTND__REQUEST__BODY_CLOSE_SEQUENCE;
+        request.close_sequence = &close_sequence;
+        break;
+    case UNDO_ABORT_STEP:
+        abort_step.step = call->subject;
+        request.body_case = ATTND__REQUEST__BODY_ABORT_STEP;
+        request.abort_step = &abort_step;
+        break;
+    }
+    post(client, &request, (heap_news){.descriptor = -1});
+    stream_send(client);
+}
+
+void call_answer(attnd_call *call, Attnd__Reply *reply, const fault *why)
+{
+    fault outcome = {FAULT_NONE};
+    if (!reply) {
+        outcome = *why;
+    } else if (reply->body_case == ATTND__REPLY__BODY_ERROR) {
+        fault_from_reply(reply->error, &outcome);
+        if (call->descriptor >= 0)
+            heap_refuse(&call->client->heap, call->subject, &outcome);
+        staging_explain(&call->tensors, &outcome);
+    } else if (!call->done) {
+        staging_copy_out(&call->tensors);
+        if (call->read)
+            call->read(call, &reply, &outcome);
+    }
+    if (reply)
+        attnd__reply__free_unpacked(reply, NULL);
+
+    if (!call->done)
+        call->outcome = outcome;
+    call->done = true;
+    list_remove(&call->link);
+    release_resources(call);
+    pthread_cond_broadcast(&call->client->progress);
+    if (call->released)
+        free(call);
+}
+
+attnd_code call_submit(attnd_call *call, Attnd__Request *request, attnd_call **async)
+{
+    attnd_client *client = call->client;
+    fault why;
+    pthread_mutex_lock(&client->lock);
+    post_heap_news(client);
+    bool queued = enqueue(call, request, &why);
+    stream_send(client);
+    pthread_mutex_unlock(&client->lock);
+    if (!queued)
+        return call_discard(call, &why);
+
+    if (async) {
+        *async = call;
+        return ATTND_OK;
+    }
+    attnd_code code = attnd_wait(call, -1);
+    attnd_call_free(call);
+    return code;
+}
+
+static void sleep_until(attnd_client *client, int64_t until_ns)
+{
+    struct timespec until = {until_ns / NS_PER_S, until_ns % NS_PER_S};
+    pthread_cond_timedwait(&client->progress, &client->lock, &until);
+}
+
+attnd_code attnd_wait(attnd_call *call, int timeout_ms)
+{
+    attnd_client *client = call->client;
+    fault why;
+    if (client->inherited) {
+        client_check(client, &why);
+        return report(&why);
+    }
+    int64_t until = timeout_ms < 0 ? NO_DEADLINE : clock_after((uint64_t)timeout_ms, NS_PER_MS);
+    until = min64(until, call->deadline_ns);
+
+    pthread_mutex_lock(&client->lock);
+    while (!call->done) {
+        if (client->polling)
+            sleep_until(client, until);
+        else
+            stream_poll(client, until);
+        if (until != NO_DEADLINE && clock_now_ns() >= until)
+            break;
+    }
+    if (!call->done && until == call->deadline_ns) {
+        fault_set(&call->outcome, FAULT_DEADLINE_EXCEEDED, "the daemon did not answer within %g s",
+                  client->timeout ? client->timeout : HANDSHAKE_SECONDS);
+        give_up(call);
+    }
+    bool done = call->done;
+    pthread_mutex_unlock(&client->lock);
+
+    if (!done)
+        return ATTND_PENDING;
+    return call->outcome.code == FAULT_NONE ? ATTND_OK : report(&call->outcome);
+}
+
+void attnd_call_free(attnd_call *call)
+{
+    if (!call || call->client->inherited)
+        return;
+    attnd_client *client = call->client;
+    pthread_mutex_lock(&client->lock);
+    if (list_empty(&call->link)) {
+        free(call);
+    } else {
+        call->released = true;
+        if (!call->done)
+            give_up(call);
+    }
+    pthread_mutex_unlock(&client->lock);
+}

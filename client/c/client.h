@@ -1,0 +1,103 @@
+// The inside of libattnd: a client, and the calls on their way through it.
+//
+//   requests.c   the public requests: each fills in a message and a call
+//   call.c       submitting, waiting for, completing and giving up calls
+//   stream.c     bytes to and from the socket, without ever blocking
+//   client.c     connecting, disconnecting, and fork
+//
+// A waiting thread that finds no other polling the socket does so itself, and completes whichever
+// calls are answered. The rest sleep until it reports progress or leaves.
+#pragma once
+
+#include <pthread.h>
+
+#include "client/c/staging.h"
+#include "proto/frame.h"
+
+// Turns a successful reply into the caller's results. It takes *reply by setting that to NULL.
+typedef bool reply_reader(attnd_call *call, Attnd__Reply **reply, fault *why);
+
+// What to send if a call is given up.
+typedef enum { UNDO_NOTHING, UNDO_CANCEL, UNDO_CLOSE_SEQUENCE, UNDO_ABORT_STEP } call_undo;
+
+struct attnd_call {
+    attnd_client *client;
+    staging tensors;
+    reply_reader *read; // or NULL
+    void *result;       // for `read`
+    call_undo undo;
+    uint64_t subject; // the sequence or step that it opens, or the region that it adds
+    bool must_arrive; // it gives something back, so the daemon is told no deadline
+
+    uint64_t id;
+    int64_t deadline_ns;
+    uint8_t *frame;
+    int64_t frame_bytes, bytes_sent;
+    int descriptor; // to send with the frame, or -1
+
+    // A call is freed once the daemon has let go of it, and the caller has.
+    list link; // in client->unsent or client->unanswered, until the daemon has
+    bool released;
+    bool done; // the caller's view: `outcome` is final and the results are not touched again
+    fault outcome;
+};
+
+struct attnd_client {
+    list link;      // among all clients, for fork
+    bool inherited; // from the parent process: nothing below but `heap` may be touched
+    double timeout;
+    heap heap;
+
+    pthread_mutex_t lock; // guards the rest
+    pthread_cond_t progress;
+    int socket;
+    int wakeup;    // an eventfd that interrupts the poller
+    bool polling;  // a thread is in poll(), without the lock
+    fault failure; // why the connection has ended, if it has
+    frame_header limits;
+    uint64_t last_id;
+    list unsent, unanswered;
+
+    frame_buffer input;
+    struct {
+        attnd_call *call;
+        Attnd__Reply *reply;
+        int64_t payload_bytes, payload_received;
+    } incoming; // a reply whose payload is on its way
+};
+
+// Makes `why` the thread's last error, and returns its code.
+attnd_code report(const fault *why);
+
+// Checks the `size` of a struct from the caller.
+bool check_struct_size(size_t size, size_t expected, const char *type, fault *why);
+
+// Fails with the reason, if the connection has ended.
+bool client_check(attnd_client *client, fault *why);
+
+// The daemon's status, to free with attnd__reply__free_unpacked.
+attnd_code client_get_status(attnd_client *client, Attnd__Reply **reply);
+
+// NULL on failure, which has been reported. Sets *async, if given, to NULL.
+attnd_call *call_create(attnd_client *client, attnd_call **async);
+// Sends the request, and either waits for it or sets *async. It consumes the call.
+attnd_code call_submit(attnd_call *call, Attnd__Request *request, attnd_call **async);
+// For a call that is not to be submitted after all.
+attnd_code call_discard(attnd_call *call, const fault *why);
+
+// The rest need the lock.
+
+// Ends the daemon's part in a call: with a reply, which it frees, or else with `why`.
+void call_answer(attnd_call *call, Attnd__Reply *reply, const fault *why);
+
+// Each does what the socket allows at once.
+void stream_send(attnd_client *client);
+void stream_receive(attnd_client *client);
+
+// Lets go of the lock until the socket is ready or the time is up, then sends and receives.
+void stream_poll(attnd_client *client, int64_t until_ns);
+
+// Ends the connection and fails every call. Only the first cause counts.
+void stream_fail(attnd_client *client, const fault *why);
+
+void fault_from_reply(const Attnd__Error *error, fault *why);

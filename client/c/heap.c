@@ -1,0 +1,369 @@
+#include "client/c/heap.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <search.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/arith.h"
+
+#define ALIGNMENT 64
+#define MAX_BLOCK_BYTES ((int64_t)1 << 46)
+// A region costs memory only where it has been touched, so it can be generous.
+#define MIN_REGION_BYTES (64 * MIB)
+// Touched memory in empty regions that is kept for reuse: fresh pages cost a fault at each end.
+#define MAX_IDLE_BYTES (256 * MIB)
+
+typedef struct {
+    heap *heap; // NULL once that has closed
+    list link, news_link;
+    uint64_t id;
+    int descriptor; // until it has been announced
+    char *memory;   // NULL once all that remains is to announce its end
+    int64_t bytes, touched;
+    list blocks; // free and used, by address
+    int64_t used_blocks;
+    uint64_t forks; // when it was made
+    fault refusal;
+} heap_region;
+
+struct heap_block {
+    heap_region *region;
+    list link, free_link;
+    char *begin, *end;
+    int64_t references; // 0 if free
+};
+
+// One lock for all heaps, since a block may be freed after its heap has gone.
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static void *used_blocks; // a search tree, by address
+static uint64_t forks;
+
+static int compare_ranges(const void *left, const void *right)
+{
+    const heap_block *a = left;
+    const heap_block *b = right;
+    return ((uintptr_t)a->begin >= (uintptr_t)b->end) - ((uintptr_t)a->end <= (uintptr_t)b->begin);
+}
+
+static heap_block *block_at(const char *address)
+{
+    heap_block probe = {.begin = (char *)address, .end = (char *)address + 1};
+    heap_block **node = tfind(&probe, &used_blocks, compare_ranges);
+    return node ? *node : NULL;
+}
+
+static int64_t size_of(const heap_block *block)
+{
+    return block->end - block->begin;
+}
+
+// After a fork another process may hold tensors in a region, so neither side reuses any of it.
+static bool is_forked(const heap_region *region)
+{
+    return region->forks != forks;
+}
+
+static bool is_usable(const heap_region *region)
+{
+    return region->heap && !is_forked(region) && region->refusal.code == FAULT_NONE;
+}
+
+static heap_block *create_block(heap_region *region, char *begin, char *end, list *before,
+                                fault *why)
+{
+    heap_block *block = allocate(1, sizeof *block, "a block", why);
+    if (block) {
+        *block = (heap_block){.region = region, .begin = begin, .end = end};
+        list_append(before, &block->link);
+        list_append(&region->heap->free_blocks, &block->free_link);
+    }
+    return block;
+}
+
+static void destroy_block(heap_block *block)
+{
+    list_remove(&block->link);
+    list_remove(&block->free_link);
+    free(block);
+}
+
+// It must be empty.
+static void destroy_region(heap_region *region)
+{
+    LIST_EACH (link, &region->blocks)
+        destroy_block(CONTAINER_OF(link, heap_block, link));
+    // The daemon's mapping would keep the pages until it hears the news.
+    if (region->heap && region->heap->shared && !is_forked(region))
+        madvise(region->memory, (size_t)region->bytes, MADV_REMOVE);
+    munmap(region->memory, (size_t)region->bytes);
+    region->memory = NULL;
+    list_remove(&region->link);
+    list_remove(&region->news_link);
+
+    if (region->descriptor >= 0)
+        close(region->descriptor);
+    if (region->heap && region->heap->shared && region->descriptor < 0)
+        list_append(&region->heap->news, &region->news_link);
+    else
+        free(region);
+}
+
+// A memfd is not limited by the size of /dev/shm, and has no name to leave behind.
+static bool map_region(heap_region *region, bool shared, fault *why)
+{
+    bool ok = true;
+    if (shared) {
+        region->descriptor = memfd_create("attnd", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+        ok = region->descriptor >= 0 && ftruncate(region->descriptor, region->bytes) == 0 &&
+             fcntl(region->descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0;
+    }
+    void *memory =
+        ok ? mmap(NULL, (size_t)region->bytes, PROT_READ | PROT_WRITE,
+                  shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, region->descriptor, 0)
+           : MAP_FAILED;
+    if (memory == MAP_FAILED)
+        return FAIL_ERRNO(why, FAULT_RESOURCE_EXHAUSTED, "cannot get %ld bytes for tensors",
+                          region->bytes);
+    region->memory = memory;
+    return true;
+}
+
+// Returns the one free block of a new region.
+static heap_block *grow(heap *h, int64_t bytes, fault *why)
+{
+    int64_t total = 0;
+    LIST_EACH (link, &h->regions) {
+        heap_region *region = CONTAINER_OF(link, heap_region, link);
+        if (region->used_blocks == 0) // too small, or no longer usable
+            destroy_region(region);
+        else if (is_usable(region))
+            total += region->bytes;
+    }
+
+    heap_region *region = allocate(1, sizeof *region, "a region", why);
+    if (!region)
+        return NULL;
+    *region = (heap_region){.heap = h, .id = ++h->last_id, .descriptor = -1, .forks = forks};
+    region->bytes = round_up(max64(bytes, total / 4), MIN_REGION_BYTES);
+    list_init(&region->blocks);
+    list_init(&region->news_link);
+    if (!map_region(region, h->shared, why)) {
+        if (region->descriptor >= 0)
+            close(region->descriptor);
+        free(region);
+        return NULL;
+    }
+    list_append(&h->regions, &region->link);
+    if (h->shared)
+        list_append(&h->news, &region->news_link);
+    return create_block(region, region->memory, region->memory + region->bytes, &region->blocks,
+                        why);
+}
+
+// The best fit, which leaves the untouched end of a region for last.
+static heap_block *find_free(const heap *h, int64_t bytes)
+{
+    heap_block *best = NULL;
+    LIST_EACH (link, &h->free_blocks) {
+        heap_block *block = CONTAINER_OF(link, heap_block, free_link);
+        if (size_of(block) >= bytes && is_usable(block->region) &&
+            (!best || size_of(block) < size_of(best)))
+            best = block;
+    }
+    return best;
+}
+
+static heap_block *take(heap *h, int64_t bytes, fault *why)
+{
+    heap_block *block = find_free(h, bytes);
+    if (!block)
+        block = grow(h, bytes, why);
+    if (!block)
+        return NULL;
+    heap_region *region = block->region;
+    if (size_of(block) > bytes) {
+        if (!create_block(region, block->begin + bytes, block->end, block->link.next, why))
+            return NULL;
+        block->end = block->begin + bytes;
+    }
+    if (!tsearch(block, &used_blocks, compare_ranges)) {
+        fault_set(why, FAULT_RESOURCE_EXHAUSTED, "out of memory for a block");
+        return NULL;
+    }
+    list_remove(&block->free_link);
+    block->references = 1;
+    region->used_blocks++;
+    region->touched = max64(region->touched, block->end - region->memory);
+    return block;
+}
+
+// Absorbs the block at `link`, a neighbour's, if that is free.
+static void absorb(heap_block *block, list *link)
+{
+    if (link == &block->region->blocks)
+        return;
+    heap_block *neighbour = CONTAINER_OF(link, heap_block, link);
+    if (neighbour->references > 0)
+        return;
+    if (neighbour->begin < block->begin)
+        block->begin = neighbour->begin;
+    else
+        block->end = neighbour->end;
+    destroy_block(neighbour);
+}
+
+static int64_t idle_bytes(const heap *h)
+{
+    int64_t bytes = 0;
+    LIST_EACH (link, &h->regions) {
+        const heap_region *region = CONTAINER_OF(link, heap_region, link);
+        bytes += region->used_blocks == 0 ? region->touched : 0;
+    }
+    return bytes;
+}
+
+static void release(heap_block *block)
+{
+    if (!block || --block->references > 0)
+        return;
+    tdelete(block, &used_blocks, compare_ranges);
+    absorb(block, block->link.previous);
+    absorb(block, block->link.next);
+
+    heap_region *region = block->region;
+    if (is_usable(region))
+        list_append(&region->heap->free_blocks, &block->free_link);
+    if (--region->used_blocks == 0 &&
+        (!is_usable(region) || idle_bytes(region->heap) > MAX_IDLE_BYTES))
+        destroy_region(region);
+}
+
+void heap_init(heap *h, bool shared)
+{
+    *h = (heap){.shared = shared};
+    list_init(&h->regions);
+    list_init(&h->free_blocks);
+    list_init(&h->news);
+}
+
+static bool take_news(heap *h, heap_news *news)
+{
+    list *link = list_take(&h->news);
+    if (!link)
+        return false;
+    heap_region *region = CONTAINER_OF(link, heap_region, news_link);
+    *news = (heap_news){region->id, region->descriptor};
+    region->descriptor = -1;
+    if (!region->memory)
+        free(region);
+    return true;
+}
+
+void heap_close(heap *h)
+{
+    pthread_mutex_lock(&lock);
+    h->closed = true;
+    for (heap_news news; take_news(h, &news);)
+        if (news.descriptor >= 0)
+            close(news.descriptor);
+    while (list_take(&h->free_blocks))
+        ;
+    for (list *link; (link = list_take(&h->regions));) {
+        heap_region *region = CONTAINER_OF(link, heap_region, link);
+        region->heap = NULL;
+        if (region->used_blocks == 0)
+            destroy_region(region);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+heap_block *heap_allocate(heap *h, int64_t bytes, fault *why)
+{
+    heap_block *block = NULL;
+    pthread_mutex_lock(&lock);
+    if (h->closed)
+        fault_set(why, FAULT_UNAVAILABLE, "the client is closed");
+    else if (bytes < 0 || bytes > MAX_BLOCK_BYTES)
+        fault_set(why, FAULT_RESOURCE_EXHAUSTED, "cannot get %lu bytes for tensors",
+                  (uint64_t)bytes);
+    else
+        block = take(h, round_up(max64(bytes, 1), ALIGNMENT), why);
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+heap_block *heap_find(const heap *h, const char *begin, const char *end)
+{
+    pthread_mutex_lock(&lock);
+    heap_block *block = block_at(begin);
+    if (block && block->region->heap == h && is_usable(block->region) &&
+        (uintptr_t)end <= (uintptr_t)block->end)
+        block->references++;
+    else
+        block = NULL;
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+void heap_release(heap_block *block)
+{
+    pthread_mutex_lock(&lock);
+    release(block);
+    pthread_mutex_unlock(&lock);
+}
+
+void heap_release_at(const void *memory)
+{
+    pthread_mutex_lock(&lock);
+    heap_block *block = block_at(memory);
+    release(block && block->begin == memory ? block : NULL);
+    pthread_mutex_unlock(&lock);
+}
+
+heap_place heap_place_of(const heap_block *block)
+{
+    return (heap_place){block->begin, block->region->id, block->begin - block->region->memory};
+}
+
+bool heap_take_news(heap *h, heap_news *news)
+{
+    pthread_mutex_lock(&lock);
+    bool any = take_news(h, news);
+    pthread_mutex_unlock(&lock);
+    return any;
+}
+
+void heap_refuse(heap *h, uint64_t id, const fault *why)
+{
+    pthread_mutex_lock(&lock);
+    LIST_EACH (link, &h->regions) {
+        heap_region *region = CONTAINER_OF(link, heap_region, link);
+        if (region->id == id)
+            region->refusal = *why;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+bool heap_refusal(const heap_block *block, fault *why)
+{
+    pthread_mutex_lock(&lock);
+    bool refused = block->region->refusal.code != FAULT_NONE;
+    if (refused)
+        *why = block->region->refusal;
+    pthread_mutex_unlock(&lock);
+    return refused;
+}
+
+void heap_before_fork(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+void heap_after_fork(void)
+{
+    forks++;
+    pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,58 @@
+// A client's heap: blocks of memory, carved from regions that the daemon maps too.
+//
+// Blocks outlive their heap, so that a result stays valid after its client closes. A call holds a
+// reference to each block it uses, so none is reused while the daemon may still be writing to it.
+// The heap does no I/O: it keeps a list of news, which the client passes on before each request.
+//
+// Every function is safe from any thread, and in a forked child.
+#pragma once
+
+#include "base/fault.h"
+#include "base/list.h"
+
+typedef struct {
+    bool shared; // else the regions are private memory, and there is never any news
+    bool closed;
+    list regions, free_blocks, news;
+    uint64_t last_id;
+} heap;
+
+typedef struct heap_block heap_block;
+
+// Where a block lies, for us and for the daemon.
+typedef struct {
+    char *memory;
+    uint64_t region;
+    int64_t offset;
+} heap_place;
+
+void heap_init(heap *h, bool shared);
+// Later allocations fail. Regions go as their last blocks do.
+void heap_close(heap *h);
+
+heap_block *heap_allocate(heap *h, int64_t bytes, fault *why);
+// A new reference to the heap's block that holds all of [begin, end), or NULL.
+heap_block *heap_find(const heap *h, const char *begin, const char *end);
+// Accepts NULL.
+void heap_release(heap_block *block);
+// Releases the block, of whichever heap, that starts at `memory`.
+void heap_release_at(const void *memory);
+
+heap_place heap_place_of(const heap_block *block);
+
+// A region to add, whose descriptor the taker must close, or with -1 a region to drop.
+typedef struct {
+    uint64_t region;
+    int descriptor;
+} heap_news;
+
+bool heap_take_news(heap *h, heap_news *news);
+
+// Records that the daemon did not take a region. Nothing more is allocated there.
+void heap_refuse(heap *h, uint64_t region, const fault *why);
+// Whether the block's region was refused, and if so why.
+bool heap_refusal(const heap_block *block, fault *why);
+
+// For pthread_atfork.
+void heap_before_fork(void);
+void heap_after_fork(void);

@@ -1,0 +1,263 @@
+/* libattnd: the C client of attnd, attention as a service.
+ *
+ * Errors     Functions return ATTND_OK or a code. attnd_last_error() then has the cause. A request
+ *            that the daemon refuses changes nothing, and the client stays usable.
+ *
+ * Blocking   Each request takes `attnd_call **async` last. Pass NULL to block until it is done.
+ * or not     Otherwise it returns at once with a call to attnd_wait on and attnd_call_free. Until
+ *            then, keep its results (output tensors, structs, lengths) valid and unread. A client's
+ *            requests take effect in the order they were made, so a whole step can be sent before
+ *            the first wait. There is no background thread: replies are read, and a large request
+ *            finishes being sent, while some thread waits.
+ *
+ * Tensors    They may lie anywhere and have any strides. Over a Unix socket the daemon works
+ *            directly on memory from attnd_alloc; leave such an input alone until its call is done.
+ *            Any other input is copied before the function returns, and any other output is filled
+ *            in when the call completes. An output must not overlap another tensor of its call.
+ *
+ * Threads    Any number may share a client. A call belongs to one thread at a time.
+ *
+ * Fork       A child drops the connections it inherits: their requests fail with ATTND_UNAVAILABLE.
+ *
+ * Structs    Those with a `size` may grow at the end. Start from their _INIT, which sets it.
+ */
+#ifndef ATTND_H
+#define ATTND_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ATTND_API __attribute__((visibility("default")))
+
+/* The library's version, such as "1.2.3". */
+ATTND_API const char *attnd_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum {
+    ATTND_PENDING = -1, /* only from attnd_wait: not done yet */
+    ATTND_OK = 0,
+    ATTND_INVALID_ARGUMENT = 1,
+    ATTND_UNSUPPORTED = 2, /* valid, but beyond this daemon */
+    ATTND_OUT_OF_PAGES = 3,
+    ATTND_SEQUENCE_LOST = 4, /* the connection has no such sequence */
+    ATTND_PERMISSION_DENIED = 5,
+    ATTND_DEADLINE_EXCEEDED = 6,
+    ATTND_CANCELLED = 7,
+    ATTND_UNAVAILABLE = 8,        /* no daemon, or no connection to it any more */
+    ATTND_RESOURCE_EXHAUSTED = 9, /* out of memory, or past a limit */
+    ATTND_PROTOCOL = 10           /* the two ends do not understand each other */
+} attnd_code;
+
+typedef struct {
+    attnd_code code;
+    const char *message;
+    /* With ATTND_OUT_OF_PAGES. A retryable step would fit if other sequences were closed. */
+    int64_t pages_needed, pages_free;
+    bool retryable;
+} attnd_error;
+
+/* The calling thread's latest failure, valid until its next. */
+ATTND_API const attnd_error *attnd_last_error(void);
+
+/* ---- Asynchronous calls ---- */
+
+typedef struct attnd_call attnd_call;
+
+/* The call's result, or ATTND_PENDING if `timeout_ms` passes first. 0 polls; -1 has no limit. */
+ATTND_API attnd_code attnd_wait(attnd_call *call, int timeout_ms);
+
+/* Accepts NULL. Freeing a call that is not done gives it up: attention is cancelled, a sequence or
+ * step that it opens is ended, and any other request takes effect unobserved. Its results are not
+ * written, except that the daemon may still write to an output in attnd_alloc memory. Such memory
+ * can be freed at once all the same. A call that passes its deadline is given up likewise. */
+ATTND_API void attnd_call_free(attnd_call *call);
+
+/* ---- Clients ---- */
+
+typedef struct attnd_client attnd_client;
+
+typedef struct {
+    size_t size;
+    double timeout; /* seconds for each request; 0 for no limit, but 10 for connecting */
+} attnd_options;
+
+#define ATTND_OPTIONS_INIT       \
+    {                            \
+        sizeof(attnd_options), 0 \
+    }
+
+/* `address` is "unix:PATH" or "tcp:HOST:PORT". NULL means where `attnd serve` listens by default,
+ * which is $ATTND_ADDRESS if that is set. `options` may be NULL. If the function fails, *client is
+ * NULL. With `async` only the handshake is left to wait for; close the client if that fails. */
+ATTND_API attnd_code attnd_connect(const char *address, const attnd_options *options,
+                                   attnd_client **client, attnd_call **async);
+
+/* Ends the connection, and with it the client's sequences and steps. Its calls, pending and later,
+ * fail with ATTND_UNAVAILABLE. Safe while other threads use the client. */
+ATTND_API void attnd_disconnect(attnd_client *client);
+
+/* Disconnects and frees the client. Free its calls first. Accepts NULL. */
+ATTND_API void attnd_close(attnd_client *client);
+
+/* Whether the connection still stands, as far as the client has heard. */
+ATTND_API bool attnd_is_connected(attnd_client *client);
+
+/* How tensors travel: "shared-memory" or "inline". */
+ATTND_API const char *attnd_transport(const attnd_client *client);
+
+/* What `attnd status --json` prints. Release *json with free(). */
+ATTND_API attnd_code attnd_status_json(attnd_client *client, char **json, attnd_call **async);
+
+/* ---- Tensors ---- */
+
+/* Uninitialised memory, aligned to 64 bytes, that this client's requests need not copy. It stays
+ * valid after attnd_close, and in a forked child. NULL on failure. */
+ATTND_API void *attnd_alloc(attnd_client *client, size_t bytes);
+ATTND_API void attnd_free(void *memory);
+
+typedef enum { ATTND_FLOAT32 = 1, ATTND_FLOAT16 = 2, ATTND_BFLOAT16 = 3 } attnd_dtype;
+
+/* A zeroed one is absent. */
+typedef struct {
+    void *data;
+    attnd_dtype dtype;
+    int32_t rank;
+    int64_t shape[4];
+    int64_t strides[4]; /* in elements */
+} attnd_tensor;
+
+/* A contiguous [tokens, heads, dim] tensor. */
+static inline attnd_tensor attnd_packed(void *data, attnd_dtype dtype, int64_t tokens,
+                                        int64_t heads, int64_t dim)
+{
+    attnd_tensor tensor = {data, dtype, 3, {tokens, heads, dim, 0}, {heads * dim, dim, 1, 0}};
+    return tensor;
+}
+
+/* ---- Attention ---- */
+
+typedef struct {
+    size_t size;
+    /* [tokens, heads, dim], or for a dense attnd_forward [batch, tokens, heads, dim]. k and v may
+     * have fewer heads than q, by a whole factor. v and out may have another dim than q and k. */
+    attnd_tensor q, k, v, out;
+    /* Optional: each row's log-sum-exp, float32, shaped like `out` without its last axis. */
+    attnd_tensor lse;
+    /* Query i of Sq sits at p = i + Sk - Sq. It sees the keys from p - window_left to
+     * p + window_right, where -1 is no limit, and if `causal` none after p. */
+    int64_t window_left, window_right;
+    float scale;    /* of q.k */
+    bool has_scale; /* if not, it is 1 / sqrt(dim) */
+    bool causal;
+} attnd_attention;
+
+#define ATTND_NO_TENSOR               \
+    {                                 \
+        NULL, (attnd_dtype)0, 0, {0}, \
+        {                             \
+            0                         \
+        }                             \
+    }
+#define ATTND_ATTENTION_INIT                                                        \
+    {                                                                               \
+        sizeof(attnd_attention), ATTND_NO_TENSOR, ATTND_NO_TENSOR, ATTND_NO_TENSOR, \
+            ATTND_NO_TENSOR, ATTND_NO_TENSOR, -1, -1, 0, false, false               \
+    }
+
+/* Attention over the call's own k and v. In a packed batch sequence i has the rows from
+ * cu_seqlens[i] to cu_seqlens[i + 1], and each array has `offsets` entries, one more than there are
+ * sequences. For a dense batch `offsets` is 0. Rows that see no key come out as zeros. */
+ATTND_API attnd_code attnd_forward(attnd_client *client, const attnd_attention *attention,
+                                   const int64_t *cu_seqlens_q, const int64_t *cu_seqlens_k,
+                                   size_t offsets, attnd_call **async);
+
+/* ---- Caches ---- */
+
+/* Names a cache, a sequence or a step. Never 0. */
+typedef uint64_t attnd_id;
+
+typedef struct {
+    int64_t kv_heads, head_dim, v_head_dim;
+    int64_t window; /* a token attends to at most this many, itself included; 0 for no limit */
+} attnd_layer;
+
+typedef struct {
+    size_t size;
+    const char *name;
+    const char *fingerprint; /* of the model's weights; may be NULL */
+    const attnd_layer *layers;
+    size_t layer_count;
+    attnd_dtype dtype;
+    int64_t page_size;  /* tokens: a power of two from 1 to 256 */
+    int64_t max_tokens; /* 0 leaves the limit to the daemon's budget */
+    int64_t rollback;   /* tokens that can be truncated away in spite of a window */
+} attnd_cache_config;
+
+#define ATTND_CACHE_CONFIG_INIT                                                  \
+    {                                                                            \
+        sizeof(attnd_cache_config), NULL, NULL, NULL, 0, ATTND_FLOAT32, 16, 0, 0 \
+    }
+
+typedef struct {
+    size_t size;
+    int64_t sequences, tokens;
+    int64_t pages_used, pages_evictable, pages_free, pages_limit;
+    int64_t bytes_used;
+} attnd_cache_stats;
+
+#define ATTND_CACHE_STATS_INIT                         \
+    {                                                  \
+        sizeof(attnd_cache_stats), 0, 0, 0, 0, 0, 0, 0 \
+    }
+
+/* Creates the named cache, or opens it if it exists with the same configuration. */
+ATTND_API attnd_code attnd_cache_open(attnd_client *client, const attnd_cache_config *config,
+                                      attnd_id *cache, attnd_call **async);
+ATTND_API attnd_code attnd_cache_get_stats(attnd_client *client, attnd_id cache,
+                                           attnd_cache_stats *stats, attnd_call **async);
+/* Removes a cache that has no sequences, for every client. */
+ATTND_API attnd_code attnd_cache_drop(attnd_client *client, attnd_id cache, attnd_call **async);
+
+/* ---- Sequences ---- */
+
+/* *sequence is set, and can be used, as soon as the function returns. */
+ATTND_API attnd_code attnd_sequence_open(attnd_client *client, attnd_id cache, attnd_id *sequence,
+                                         attnd_call **async);
+ATTND_API attnd_code attnd_sequence_length(attnd_client *client, attnd_id sequence, int64_t *length,
+                                           attnd_call **async);
+ATTND_API attnd_code attnd_sequence_truncate(attnd_client *client, attnd_id sequence,
+                                             int64_t length, attnd_call **async);
+ATTND_API attnd_code attnd_sequence_close(attnd_client *client, attnd_id sequence,
+                                          attnd_call **async);
+
+/* ---- Steps: transactions that add tokens to sequences ---- */
+
+/* Reserves pages for counts[i] more tokens of sequences[i]: all of them, or none.
+ * *step is set, and can be used, as soon as the function returns. */
+ATTND_API attnd_code attnd_step_begin(attnd_client *client, attnd_id cache,
+                                      const attnd_id *sequences, const int64_t *counts,
+                                      size_t count, attnd_id *step, attnd_call **async);
+
+/* Appends k and v, if present, to one layer. Then, if q is present, attends to that layer's keys,
+ * old and new. The tensors are packed in the order of the step's sequences. */
+ATTND_API attnd_code attnd_step_layer(attnd_client *client, attnd_id step, int64_t layer,
+                                      const attnd_attention *attention, attnd_call **async);
+
+/* Makes the new tokens part of their sequences. Refused, leaving the step open, until every layer
+ * has been appended. */
+ATTND_API attnd_code attnd_step_commit(attnd_client *client, attnd_id step, attnd_call **async);
+
+/* Leaves the sequences as they were. */
+ATTND_API attnd_code attnd_step_abort(attnd_client *client, attnd_id step, attnd_call **async);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,61 @@
+#include "client/c/json.h"
+
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "proto/fields.h"
+
+static void put_string(FILE *to, const char *text)
+{
+    fputc('"', to);
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        if (*c < 0x20)
+            fprintf(to, "\\u%04x", *c);
+        else
+            fprintf(to, *c == '"' || *c == '\\' ? "\\%c" : "%c", *c);
+    }
+    fputc('"', to);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the schema, which is not recursive
+static void put_message(FILE *to, const ProtobufCMessage *message)
+{
+    fputc('{', to);
+    for (unsigned i = 0; i < message->descriptor->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[i];
+        field_values values = field_read(message, field);
+        bool is_list = field->label == PROTOBUF_C_LABEL_REPEATED;
+        fprintf(to, "%s\"%s\": %s", i ? ", " : "", field->name,
+                is_list        ? "["
+                : values.count ? ""
+                               : "null");
+        for (size_t j = 0; j < values.count; j++) {
+            fputs(j ? ", " : "", to);
+            if (field->type == PROTOBUF_C_TYPE_MESSAGE)
+                put_message(to, ((const ProtobufCMessage *const *)values.at)[j]);
+            else if (field->type == PROTOBUF_C_TYPE_STRING)
+                put_string(to, ((const char *const *)values.at)[j]);
+            else
+                fprintf(to, "%ld", ((const int64_t *)values.at)[j]);
+        }
+        fputs(is_list ? "]" : "", to);
+    }
+    fputc('}', to);
+}
+
+char *json_from_message(const ProtobufCMessage *message)
+{
+    char *text = NULL;
+    size_t length;
+    FILE *to = open_memstream(&text, &length);
+    if (!to)
+        return NULL;
+    put_message(to, message);
+    bool failed = ferror(to);
+    if (fclose(to) != 0 || failed) {
+        free(text);
+        return NULL;
+    }
+    return text;
+}

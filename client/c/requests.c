@@ -1,0 +1,319 @@
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "client/c/client.h"
+#include "client/c/json.h"
+
+// A request whose body is the message at `pointer`.
+#define REQUEST(member, CASE, pointer)                                    \
+    &(Attnd__Request)                                                     \
+    {                                                                     \
+        PROTOBUF_C_MESSAGE_INIT(&attnd__request__descriptor),             \
+            .body_case = ATTND__REQUEST__BODY_##CASE, .member = (pointer) \
+    }
+
+// How a simple request is to be handled. See attnd_call.
+typedef struct {
+    reply_reader *read;
+    void *result;
+    call_undo undo;
+    uint64_t subject;
+    bool must_arrive;
+} handling;
+
+static attnd_code ask(attnd_client *client, Attnd__Request *request, handling how,
+                      attnd_call **async)
+{
+    attnd_call *call = call_create(client, async);
+    if (!call)
+        return attnd_last_error()->code;
+    call->read = how.read;
+    call->result = how.result;
+    call->undo = how.undo;
+    call->subject = how.subject;
+    call->must_arrive = how.must_arrive;
+    return call_submit(call, request, async);
+}
+
+static attnd_code refuse(const fault *why, attnd_call **async)
+{
+    if (async)
+        *async = NULL;
+    return report(why);
+}
+
+static bool has_body(const Attnd__Reply *reply, Attnd__Reply__BodyCase body, fault *why)
+{
+    return reply->body_case == body ||
+           FAIL(why, FAULT_PROTOCOL, "the daemon's reply has body %d, not %d", reply->body_case,
+                body);
+}
+
+// Unique in the process, so that an id given to the wrong client is unknown there.
+static attnd_id new_id(void)
+{
+    static atomic_ulong last;
+    return ++last;
+}
+
+// ---- Status ----
+
+static bool read_status(attnd_call *call, Attnd__Reply **reply, fault *why)
+{
+    if (!has_body(*reply, ATTND__REPLY__BODY_STATUS, why))
+        return false;
+    *(Attnd__Reply **)call->result = *reply;
+    *reply = NULL;
+    return true;
+}
+
+static bool read_status_json(attnd_call *call, Attnd__Reply **reply, fault *why)
+{
+    if (!has_body(*reply, ATTND__REPLY__BODY_STATUS, why))
+        return false;
+    char *json = json_from_message(&(*reply)->status->base);
+    *(char **)call->result = json;
+    return json || NO_MEMORY(why, "the status");
+}
+
+attnd_code client_get_status(attnd_client *client, Attnd__Reply **reply)
+{
+    Attnd__GetStatus get = ATTND__GET_STATUS__INIT;
+    return ask(client, REQUEST(get_status, GET_STATUS, &get),
+               (handling){.read = read_status, .result = reply}, NULL);
+}
+
+attnd_code attnd_status_json(attnd_client *client, char **json, attnd_call **async)
+{
+    *json = NULL;
+    Attnd__GetStatus get = ATTND__GET_STATUS__INIT;
+    return ask(client, REQUEST(get_status, GET_STATUS, &get),
+               (handling){.read = read_status_json, .result = json}, async);
+}
+
+// ---- Attention ----
+
+static bool stage(attnd_call *call, const attnd_attention *from, Attnd__Attention *to, fault *why)
+{
+    staging *s = &call->tensors;
+    heap *h = &call->client->heap;
+    if (!check_struct_size(from->size, sizeof *from, "attnd_attention", why) ||
+        !staging_add(s, h, &from->q, "q", false, &to->q, why) ||
+        !staging_add(s, h, &from->k, "k", false, &to->k, why) ||
+        !staging_add(s, h, &from->v, "v", false, &to->v, why) ||
+        !staging_add(s, h, &from->out, "out", true, &to->out, why) ||
+        !staging_add(s, h, &from->lse, "lse", true, &to->lse, why) || !staging_copy_in(s, h, why))
+        return false;
+
+    to->reply_payload_bytes = h->shared ? 0 : s->outputs.bytes;
+    to->causal = from->causal;
+    to->optional_scale_case = from->has_scale ? ATTND__ATTENTION__OPTIONAL_SCALE_SCALE
+                                              : ATTND__ATTENTION__OPTIONAL_SCALE__NOT_SET;
+    to->scale = from->scale;
+    to->optional_window_left_case = ATTND__ATTENTION__OPTIONAL_WINDOW_LEFT_WINDOW_LEFT;
+    to->window_left = from->window_left;
+    to->optional_window_right_case = ATTND__ATTENTION__OPTIONAL_WINDOW_RIGHT_WINDOW_RIGHT;
+    to->window_right = from->window_right;
+    return true;
+}
+
+// `wire` is the request's attention field, still to be filled in.
+static attnd_code attend(attnd_client *client, Attnd__Request *request, Attnd__Attention *wire,
+                         const attnd_attention *attention, attnd_call **async)
+{
+    attnd_call *call = call_create(client, async);
+    if (!call)
+        return attnd_last_error()->code;
+    call->undo = UNDO_CANCEL;
+    fault why;
+    return stage(call, attention, wire, &why) ? call_submit(call, request, async)
+                                              : call_discard(call, &why);
+}
+
+attnd_code attnd_forward(attnd_client *client, const attnd_attention *attention,
+                         const int64_t *cu_seqlens_q, const int64_t *cu_seqlens_k, size_t offsets,
+                         attnd_call **async)
+{
+    if (offsets > 0 && !(cu_seqlens_q && cu_seqlens_k)) {
+        fault why;
+        fault_set(&why, FAULT_INVALID_ARGUMENT, "offsets is %zu, but cu_seqlens is NULL", offsets);
+        return refuse(&why, async);
+    }
+    Attnd__Attention wire = ATTND__ATTENTION__INIT;
+    Attnd__Forward forward = ATTND__FORWARD__INIT;
+    forward.attention = &wire;
+    forward.n_cu_seqlens_q = forward.n_cu_seqlens_k = offsets;
+    forward.cu_seqlens_q = (int64_t *)cu_seqlens_q;
+    forward.cu_seqlens_k = (int64_t *)cu_seqlens_k;
+    return attend(client, REQUEST(forward, FORWARD, &forward), &wire, attention, async);
+}
+
+// ---- Caches ----
+
+static bool read_cache_id(attnd_call *call, Attnd__Reply **reply, fault *why)
+{
+    if (!has_body(*reply, ATTND__REPLY__BODY_CACHE, why))
+        return false;
+    *(attnd_id *)call->result = (*reply)->cache->id;
+    return true;
+}
+
+attnd_code attnd_cache_open(attnd_client *client, const attnd_cache_config *config, attnd_id *cache,
+                            attnd_call **async)
+{
+    fault why;
+    if (!check_struct_size(config->size, sizeof *config, "attnd_cache_config", &why))
+        return refuse(&why, async);
+    int64_t count = config->layers ? (int64_t)config->layer_count : 0;
+    Attnd__LayerShape *shapes = allocate(count, sizeof *shapes, "a request", &why);
+    Attnd__LayerShape **layers = allocate(count, sizeof(void *), "a request", &why);
+    for (int64_t i = 0; i < count && shapes && layers; i++) {
+        attnd__layer_shape__init(layers[i] = &shapes[i]);
+        shapes[i].kv_heads = config->layers[i].kv_heads;
+        shapes[i].head_dim = config->layers[i].head_dim;
+        shapes[i].v_head_dim = config->layers[i].v_head_dim;
+        shapes[i].window = config->layers[i].window;
+    }
+
+    Attnd__OpenCache open = ATTND__OPEN_CACHE__INIT;
+    open.name = (char *)config->name;
+    open.fingerprint = (char *)config->fingerprint;
+    open.dtype = (Attnd__Dtype)config->dtype;
+    open.page_size = config->page_size;
+    open.max_tokens = config->max_tokens;
+    open.rollback = config->rollback;
+    open.n_layers = (size_t)count;
+    open.layers = layers;
+    attnd_code code = shapes && layers
+                          ? ask(client, REQUEST(open_cache, OPEN_CACHE, &open),
+                                (handling){.read = read_cache_id, .result = cache}, async)
+                          : refuse(&why, async);
+    free(layers);
+    free(shapes);
+    return code;
+}
+
+static bool read_cache_stats(attnd_call *call, Attnd__Reply **reply, fault *why)
+{
+    if (!has_body(*reply, ATTND__REPLY__BODY_CACHE, why))
+        return false;
+    const Attnd__CacheStats *wire = (*reply)->cache;
+    *(attnd_cache_stats *)call->result =
+        (attnd_cache_stats){.size = sizeof(attnd_cache_stats),
+                            .sequences = wire->sequences,
+                            .tokens = wire->tokens,
+                            .pages_used = wire->pages_used,
+                            .pages_evictable = wire->pages_evictable,
+                            .pages_free = wire->pages_free,
+                            .pages_limit = wire->pages_limit,
+                            .bytes_used = wire->bytes_used};
+    return true;
+}
+
+attnd_code attnd_cache_get_stats(attnd_client *client, attnd_id cache, attnd_cache_stats *stats,
+                                 attnd_call **async)
+{
+    fault why;
+    if (!check_struct_size(stats->size, sizeof *stats, "attnd_cache_stats", &why))
+        return refuse(&why, async);
+    Attnd__GetCacheStats get = ATTND__GET_CACHE_STATS__INIT;
+    get.cache = cache;
+    return ask(client, REQUEST(get_cache_stats, GET_CACHE_STATS, &get),
+               (handling){.read = read_cache_stats, .result = stats}, async);
+}
+
+attnd_code attnd_cache_drop(attnd_client *client, attnd_id cache, attnd_call **async)
+{
+    Attnd__DropCache drop = ATTND__DROP_CACHE__INIT;
+    drop.cache = cache;
+    return ask(client, REQUEST(drop_cache, DROP_CACHE, &drop), (handling){0}, async);
+}
+
+// ---- Sequences ----
+
+attnd_code attnd_sequence_open(attnd_client *client, attnd_id cache, attnd_id *sequence,
+                               attnd_call **async)
+{
+    Attnd__OpenSequence open = ATTND__OPEN_SEQUENCE__INIT;
+    open.cache = cache;
+    open.sequence = *sequence = new_id();
+    return ask(client, REQUEST(open_sequence, OPEN_SEQUENCE, &open),
+               (handling){.undo = UNDO_CLOSE_SEQUENCE, .subject = *sequence}, async);
+}
+
+static bool read_length(attnd_call *call, Attnd__Reply **reply, fault *why)
+{
+    if (!has_body(*reply, ATTND__REPLY__BODY_SEQUENCE, why))
+        return false;
+    *(int64_t *)call->result = (*reply)->sequence->length;
+    return true;
+}
+
+attnd_code attnd_sequence_length(attnd_client *client, attnd_id sequence, int64_t *length,
+                                 attnd_call **async)
+{
+    Attnd__GetSequence get = ATTND__GET_SEQUENCE__INIT;
+    get.sequence = sequence;
+    return ask(client, REQUEST(get_sequence, GET_SEQUENCE, &get),
+               (handling){.read = read_length, .result = length}, async);
+}
+
+attnd_code attnd_sequence_truncate(attnd_client *client, attnd_id sequence, int64_t length,
+                                   attnd_call **async)
+{
+    Attnd__TruncateSequence truncate = ATTND__TRUNCATE_SEQUENCE__INIT;
+    truncate.sequence = sequence;
+    truncate.length = length;
+    return ask(client, REQUEST(truncate_sequence, TRUNCATE_SEQUENCE, &truncate), (handling){0},
+               async);
+}
+
+attnd_code attnd_sequence_close(attnd_client *client, attnd_id sequence, attnd_call **async)
+{
+    Attnd__CloseSequence close = ATTND__CLOSE_SEQUENCE__INIT;
+    close.sequence = sequence;
+    return ask(client, REQUEST(close_sequence, CLOSE_SEQUENCE, &close),
+               (handling){.must_arrive = true}, async);
+}
+
+// ---- Steps ----
+
+attnd_code attnd_step_begin(attnd_client *client, attnd_id cache, const attnd_id *sequences,
+                            const int64_t *counts, size_t count, attnd_id *step, attnd_call **async)
+{
+    Attnd__BeginStep begin = ATTND__BEGIN_STEP__INIT;
+    begin.step = *step = new_id();
+    begin.cache = cache;
+    begin.n_sequences = sequences ? count : 0;
+    begin.sequences = (uint64_t *)sequences;
+    begin.n_counts = counts ? count : 0;
+    begin.counts = (int64_t *)counts;
+    return ask(client, REQUEST(begin_step, BEGIN_STEP, &begin),
+               (handling){.undo = UNDO_ABORT_STEP, .subject = *step}, async);
+}
+
+attnd_code attnd_step_layer(attnd_client *client, attnd_id step, int64_t layer,
+                            const attnd_attention *attention, attnd_call **async)
+{
+    Attnd__Attention wire = ATTND__ATTENTION__INIT;
+    Attnd__RunLayer run = ATTND__RUN_LAYER__INIT;
+    run.step = step;
+    run.layer = layer;
+    run.attention = &wire;
+    return attend(client, REQUEST(run_layer, RUN_LAYER, &run), &wire, attention, async);
+}
+
+attnd_code attnd_step_commit(attnd_client *client, attnd_id step, attnd_call **async)
+{
+    Attnd__CommitStep commit = ATTND__COMMIT_STEP__INIT;
+    commit.step = step;
+    return ask(client, REQUEST(commit_step, COMMIT_STEP, &commit), (handling){0}, async);
+}
+
+attnd_code attnd_step_abort(attnd_client *client, attnd_id step, attnd_call **async)
+{
+    Attnd__AbortStep abort_step = ATTND__ABORT_STEP__INIT;
+    abort_step.step = step;
+    return ask(client, REQUEST(abort_step, ABORT_STEP, &abort_step),
+               (handling){.must_arrive = true}, async);
+}

@@ -1,0 +1,45 @@
+// Staging: how one call's tensors get to the daemon, and its outputs back.
+//
+// A tensor in the client's shared heap is used where it lies. The others are copied, without gaps,
+// into one block for the inputs and one for the outputs. Those two are either shared as well or,
+// on a connection without shared memory, the payloads of the request and of its reply.
+#pragma once
+
+#include "attnd.h"
+#include "client/c/heap.h"
+#include "proto/attnd.pb-c.h"
+
+#define MAX_TENSORS 5
+
+typedef struct {
+    attnd_tensor own;  // the caller's
+    attnd_tensor sent; // the same, or the copy
+    bool is_output;
+    heap_block *home; // if it is used where it lies
+    int64_t offset;   // else of the copy, in its block
+    Attnd__Tensor wire;
+} staged_tensor;
+
+typedef struct {
+    heap_block *block;
+    int64_t bytes;
+} staging_area;
+
+// Zero it to start.
+typedef struct {
+    staged_tensor tensors[MAX_TENSORS];
+    int count;
+    staging_area inputs, outputs;
+} staging;
+
+// Sets *wire to the tensor's description, which is complete after staging_copy_in, or to NULL if
+// the tensor is absent.
+bool staging_add(staging *s, heap *h, const attnd_tensor *tensor, const char *name, bool is_output,
+                 Attnd__Tensor **wire, fault *why);
+bool staging_copy_in(staging *s, heap *h, fault *why);
+void staging_copy_out(const staging *s);
+
+// Replaces `why` if the daemon had refused a region that the call uses: that is the real cause.
+void staging_explain(const staging *s, fault *why);
+
+void staging_release(staging *s);

@@ -1,0 +1,238 @@
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "client/c/client.h"
+
+static void close_descriptors(attnd_client *client)
+{
+    close(client->socket);
+    close(client->wakeup);
+    client->socket = client->wakeup = -1;
+}
+
+void stream_fail(attnd_client *client, const fault *why)
+{
+    if (client->failure.code != FAULT_NONE)
+        return;
+    client->failure = *why;
+    // This also wakes the poller, who must be the one to close what it is polling.
+    shutdown(client->socket, SHUT_RDWR);
+    if (!client->polling)
+        close_descriptors(client);
+
+    if (client->incoming.reply)
+        attnd__reply__free_unpacked(client->incoming.reply, NULL);
+    client->incoming.reply = NULL;
+    client->incoming.call = NULL;
+    for (list *link;
+         (link = list_take(&client->unanswered)) || (link = list_take(&client->unsent));)
+        call_answer(CONTAINER_OF(link, attnd_call, link), NULL, why);
+    heap_close(&client->heap);
+}
+
+static void lose_connection(attnd_client *client, ssize_t result)
+{
+    fault why;
+    if (result == 0 || errno == EPIPE || errno == ECONNRESET)
+        fault_set(&why, FAULT_UNAVAILABLE, "the daemon has closed the connection or has stopped");
+    else
+        fault_set_errno(&why, FAULT_UNAVAILABLE, "the connection to the daemon has failed");
+    stream_fail(client, &why);
+}
+
+static int64_t payload_bytes(const attnd_call *call)
+{
+    return call->client->heap.shared ? 0 : call->tensors.inputs.bytes;
+}
+
+// Sends more of the call's frame and payload.
+static ssize_t send_some(attnd_call *call)
+{
+    int64_t of_frame = min64(call->bytes_sent, call->frame_bytes);
+    struct iovec parts[2] = {{call->frame + of_frame, (size_t)(call->frame_bytes - of_frame)}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 1};
+    if (payload_bytes(call) > 0) {
+        int64_t of_payload = call->bytes_sent - of_frame;
+        parts[message.msg_iovlen++] =
+            (struct iovec){heap_place_of(call->tensors.inputs.block).memory + of_payload,
+                           (size_t)(payload_bytes(call) - of_payload)};
+    }
+
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof(int))];
+    } control = {.bytes = {0}};
+    if (call->descriptor >= 0 && call->bytes_sent == 0) {
+        control.header = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(control.bytes + CMSG_LEN(0), &call->descriptor, sizeof(int));
+        message.msg_control = &control;
+        message.msg_controllen = sizeof control;
+    }
+    return sendmsg(call->client->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+void stream_send(attnd_client *client)
+{
+    while (!list_empty(&client->unsent)) {
+        attnd_call *call = CONTAINER_OF(client->unsent.next, attnd_call, link);
+        ssize_t sent = send_some(call);
+        if (sent < 0 && errno == EAGAIN) {
+            if (client->polling) // so that it polls for room too
+                eventfd_write(client->wakeup, 1);
+            return;
+        }
+        if (sent < 0) {
+            int cause = errno;
+            stream_receive(client); // the daemon may have said why it hung up
+            errno = cause;
+            lose_connection(client, sent);
+            return;
+        }
+        call->bytes_sent += sent;
+        if (call->bytes_sent == call->frame_bytes + payload_bytes(call)) {
+            list_remove(&call->link);
+            list_append(&client->unanswered, &call->link);
+        }
+    }
+}
+
+// Finds the call that `reply` answers, and checks that the payload is the one it expects.
+static bool match_reply(attnd_client *client, const Attnd__Reply *reply, int64_t payload,
+                        fault *why)
+{
+    bool is_error = reply->body_case == ATTND__REPLY__BODY_ERROR;
+    if (reply->id == 0 && is_error) {
+        fault_from_reply(reply->error, why);
+        return false;
+    }
+    LIST_EACH (link, &client->unanswered) {
+        attnd_call *call = CONTAINER_OF(link, attnd_call, link);
+        if (call->id != reply->id)
+            continue;
+        int64_t expected = is_error || client->heap.shared ? 0 : call->tensors.outputs.bytes;
+        if (payload != expected)
+            return FAIL(why, FAULT_PROTOCOL, "a reply has a payload of %ld bytes instead of %ld",
+                        payload, expected);
+        client->incoming.call = call;
+        client->incoming.payload_bytes = payload;
+        client->incoming.payload_received = 0;
+        return true;
+    }
+    return FAIL(why, FAULT_PROTOCOL, "the daemon answered request %lu, which is not waiting",
+                reply->id);
+}
+
+// Decodes the next reply into client->incoming, if its message has all arrived. If not, `wanted`
+// is the bytes that it takes.
+static bool decode_reply(attnd_client *client, int64_t *wanted, fault *why)
+{
+    frame_buffer *input = &client->input;
+    *wanted = FRAME_HEADER_BYTES;
+    if (frame_buffer_length(input) < *wanted)
+        return true;
+    const uint8_t *bytes = input->data + input->begin;
+    frame_header header;
+    if (!frame_header_parse(bytes, (frame_header){FRAME_MAX_MESSAGE_BYTES, INT64_MAX}, &header,
+                            why))
+        return false;
+    *wanted += header.message_bytes;
+    if (frame_buffer_length(input) < *wanted)
+        return true;
+
+    input->begin += *wanted;
+    client->incoming.reply =
+        attnd__reply__unpack(NULL, (size_t)header.message_bytes, bytes + FRAME_HEADER_BYTES);
+    if (!client->incoming.reply)
+        return FAIL(why, FAULT_PROTOCOL, "the daemon's reply cannot be decoded");
+    return match_reply(client, client->incoming.reply, header.payload_bytes, why);
+}
+
+// Answers the calls whose replies are in the buffer. Sets `room` to where the next bytes belong.
+static bool digest(attnd_client *client, struct iovec *room, fault *why)
+{
+    frame_buffer *input = &client->input;
+    for (;;) {
+        int64_t wanted = 0;
+        if (!client->incoming.call && !decode_reply(client, &wanted, why))
+            return false;
+        attnd_call *call = client->incoming.call;
+        if (!call) {
+            if (!frame_buffer_reserve(input, wanted, why))
+                return false;
+            *room =
+                (struct iovec){input->data + input->end, (size_t)(input->capacity - input->end)};
+            return true;
+        }
+
+        int64_t missing = client->incoming.payload_bytes - client->incoming.payload_received;
+        if (missing > 0) {
+            char *to = heap_place_of(call->tensors.outputs.block).memory +
+                       client->incoming.payload_received;
+            int64_t drained = frame_buffer_drain(input, to, missing);
+            client->incoming.payload_received += drained;
+            *room = (struct iovec){to + drained, (size_t)(missing - drained)};
+            if (drained < missing)
+                return true;
+        }
+        Attnd__Reply *reply = client->incoming.reply;
+        client->incoming.call = NULL;
+        client->incoming.reply = NULL;
+        call_answer(call, reply, NULL);
+    }
+}
+
+void stream_receive(attnd_client *client)
+{
+    for (bool more = true; client->failure.code == FAULT_NONE;) {
+        fault why;
+        struct iovec room;
+        if (!digest(client, &room, &why)) {
+            stream_fail(client, &why);
+            return;
+        }
+        if (!more)
+            return;
+        ssize_t received = recv(client->socket, room.iov_base, room.iov_len, MSG_DONTWAIT);
+        if (received <= 0) {
+            if (received == 0 || errno != EAGAIN)
+                lose_connection(client, received);
+            return;
+        }
+        *(client->incoming.call ? &client->incoming.payload_received : &client->input.end) +=
+            received;
+        more = (size_t)received == room.iov_len;
+    }
+}
+
+void stream_poll(attnd_client *client, int64_t until_ns)
+{
+    short events = list_empty(&client->unsent) ? POLLIN : POLLIN | POLLOUT;
+    struct pollfd watched[] = {{.fd = client->socket, .events = events},
+                               {.fd = client->wakeup, .events = POLLIN}};
+    int64_t left = until_ns == NO_DEADLINE ? 0 : max64(until_ns - clock_now_ns(), 0);
+    struct timespec timeout = {left / NS_PER_S, left % NS_PER_S};
+
+    client->polling = true;
+    pthread_mutex_unlock(&client->lock);
+    ppoll(watched, COUNT_OF(watched), until_ns == NO_DEADLINE ? NULL : &timeout, NULL);
+    pthread_mutex_lock(&client->lock);
+    client->polling = false;
+    pthread_cond_broadcast(&client->progress);
+
+    if (client->failure.code != FAULT_NONE) {
+        close_descriptors(client);
+        return;
+    }
+    eventfd_t ignored;
+    if (watched[1].revents)
+        eventfd_read(client->wakeup, &ignored);
+    if (watched[0].revents & ~POLLOUT)
+        stream_receive(client);
+    stream_send(client);
+}

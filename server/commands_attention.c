@@ -1,0 +1,187 @@
+// Attention requests: from a message to a batch, to a job, to a reply.
+#include <stdlib.h>
+
+#include "server/commands.h"
+
+#define MAX_TENSORS 5
+
+typedef struct {
+    job work;
+    session *client;
+    list link; // in client->jobs
+    uint64_t id;
+    region *reply_payload;
+    int64_t payload_bytes; // of the request and the reply
+
+    // The call, its tensors, and a reference to the region of each.
+    attn_call call;
+    attn_tensor tensors[MAX_TENSORS];
+    region *regions[MAX_TENSORS];
+    int tensor_count;
+} request_job;
+
+static void free_job(request_job *pending)
+{
+    for (int i = 0; i < pending->tensor_count; i++)
+        region_release(pending->regions[i]);
+    region_release(pending->reply_payload);
+    attn_batch_free(&pending->work.batch);
+    free(pending);
+}
+
+// The one way from a client's description of a tensor to an address. Region 0 means `payload`.
+static bool resolve(request_job *pending, const Attnd__Tensor *wire, const char *name,
+                    region *payload, const attn_tensor **result, fault *why)
+{
+    if (!wire)
+        return true;
+    if (wire->n_shape < 1 || wire->n_shape > ATTN_MAX_RANK || wire->n_strides != wire->n_shape)
+        return INVALID(why, "%s has %zu sizes and %zu strides; it must have 1 to %d of each", name,
+                       wire->n_shape, wire->n_strides, ATTN_MAX_RANK);
+    region *home =
+        wire->region ? id_map_find(&pending->client->regions, wire->region, why) : payload;
+    if (wire->region && !home)
+        return INVALID(why, "%s is in region %lu, which this connection does not have", name,
+                       wire->region);
+
+    attn_tensor *tensor = &pending->tensors[pending->tensor_count];
+    pending->regions[pending->tensor_count++] = region_retain(home);
+    *tensor = (attn_tensor){.name = name, .rank = (int)wire->n_shape};
+    memcpy(tensor->shape, wire->shape, wire->n_shape * sizeof *wire->shape);
+    memcpy(tensor->strides, wire->strides, wire->n_strides * sizeof *wire->strides);
+    *result = tensor;
+    return decode_dtype(wire->dtype, name, &tensor->dtype, why) &&
+           attn_tensor_place(tensor, home ? home->memory : NULL, region_bytes(home), wire->offset,
+                             why);
+}
+
+static bool allocate_reply(request_job *pending, int64_t bytes, fault *why)
+{
+    int64_t limit = pending->client->service->max_payload;
+    if (bytes < 0 || bytes > limit)
+        return FAIL(why, bytes < 0 ? FAULT_INVALID_ARGUMENT : FAULT_RESOURCE_EXHAUSTED,
+                    "reply_payload_bytes is %ld; it must be from 0 to the daemon's --max-payload "
+                    "of %ld",
+                    bytes, limit);
+    pending->reply_payload = bytes ? region_allocate(bytes, why) : NULL;
+    return bytes == 0 || pending->reply_payload;
+}
+
+static bool decode_call(request_job *pending, const Attnd__Attention *wire, region *payload,
+                        fault *why)
+{
+    if (!wire)
+        return INVALID(why, "the request has no attention field");
+    attn_call *call = &pending->call;
+    call->has_scale = wire->optional_scale_case != 0;
+    call->scale = wire->scale;
+    call->causal = wire->causal;
+    call->window_left = wire->optional_window_left_case ? wire->window_left : -1;
+    call->window_right = wire->optional_window_right_case ? wire->window_right : -1;
+    return allocate_reply(pending, wire->reply_payload_bytes, why) &&
+           resolve(pending, wire->q, "q", payload, &call->q, why) &&
+           resolve(pending, wire->k, "k", payload, &call->k, why) &&
+           resolve(pending, wire->v, "v", payload, &call->v, why) &&
+           resolve(pending, wire->out, "out", pending->reply_payload, &call->out, why) &&
+           resolve(pending, wire->lse, "lse", pending->reply_payload, &call->lse, why);
+}
+
+static request_job *create_job(session *client, const request *asked, const Attnd__Attention *wire,
+                               fault *why)
+{
+    request_job *pending = allocate(1, sizeof *pending, "a job", why);
+    if (!pending)
+        return NULL;
+    pending->client = client;
+    pending->id = asked->message->id;
+    pending->work.stop.deadline_ns = asked->deadline_ns;
+    if (!decode_call(pending, wire, asked->payload, why)) {
+        free_job(pending);
+        return NULL;
+    }
+    pending->payload_bytes = region_bytes(asked->payload) + region_bytes(pending->reply_payload);
+    return pending;
+}
+
+static void finish_job(job *work)
+{
+    request_job *pending = CONTAINER_OF(work, request_job, work);
+    session *client = pending->client;
+    if (work->result.code == FAULT_NONE) {
+        Attnd__Reply reply = ATTND__REPLY__INIT;
+        reply.id = pending->id;
+        client->transport->send(client, &reply, pending->reply_payload);
+    } else {
+        session_refuse(client, pending->id, &work->result);
+    }
+    list_remove(&pending->link);
+    client->job_count--;
+    client->job_bytes -= pending->payload_bytes;
+    free_job(pending);
+    client->transport->job_finished(client);
+}
+
+// Submits the job if its batch is `valid` and the back end takes it. Otherwise frees it.
+static bool start_job(request_job *pending, bool valid, fault *why)
+{
+    session *client = pending->client;
+    const attn_backend *backend = client->service->backend;
+    if (!valid || !backend->supports(backend, &pending->work.batch, why)) {
+        free_job(pending);
+        return false;
+    }
+    list_append(&client->jobs, &pending->link);
+    client->job_count++;
+    client->job_bytes += pending->payload_bytes;
+    pending->work.finished = finish_job;
+    executor_submit(client->service->executor, &pending->work);
+    return true;
+}
+
+bool command_forward(session *client, const request *asked, fault *why)
+{
+    const Attnd__Forward *forward = asked->message->forward;
+    request_job *pending = create_job(client, asked, forward->attention, why);
+    if (!pending)
+        return false;
+    pending->work.forward = true;
+    attn_offsets cu_q = {forward->cu_seqlens_q, (int64_t)forward->n_cu_seqlens_q};
+    attn_offsets cu_k = {forward->cu_seqlens_k, (int64_t)forward->n_cu_seqlens_k};
+    bool valid = attn_batch_from_call(&pending->work.batch, &pending->call, cu_q, cu_k, why);
+    return start_job(pending, valid, why);
+}
+
+bool command_run_layer(session *client, const request *asked, fault *why)
+{
+    const Attnd__RunLayer *run = asked->message->run_layer;
+    kv_step *step = id_map_find(&client->steps, run->step, why);
+    request_job *pending = step ? create_job(client, asked, run->attention, why) : NULL;
+    if (!pending)
+        return false;
+    bool appends = pending->call.k != NULL;
+    pending->work.append = appends;
+    pending->work.forward = pending->call.q != NULL;
+    bool valid = kv_step_batch(step, run->layer, &pending->call, &pending->work.batch, why);
+    if (!start_job(pending, valid, why))
+        return false;
+    if (appends)
+        kv_step_mark_appended(step, run->layer);
+    return true;
+}
+
+bool command_cancel(session *client, const request *asked, fault *why)
+{
+    (void)why; // a request that has been answered meanwhile is no fault of the client's
+    LIST_EACH (link, &client->jobs) {
+        request_job *pending = CONTAINER_OF(link, request_job, link);
+        if (pending->id == asked->message->cancel->request)
+            atomic_store(&pending->work.stop.cancelled, true);
+    }
+    return command_reply(client, asked, NULL);
+}
+
+void session_cancel_jobs(session *client)
+{
+    LIST_EACH (link, &client->jobs)
+        atomic_store(&CONTAINER_OF(link, request_job, link)->work.stop.cancelled, true);
+}

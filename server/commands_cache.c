@@ -1,0 +1,228 @@
+// Caches, sequences and steps: from ids and messages to attn/cache.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "server/commands.h"
+
+void named_cache_describe(named_cache *cache, Attnd__CacheStats *stats)
+{
+    kv_usage usage = kv_cache_usage(cache->kv);
+    attnd__cache_stats__init(stats);
+    stats->id = cache->id;
+    stats->name = cache->name;
+    stats->page_size = cache->kv->config.page_size;
+    stats->sequences = cache->kv->sequences;
+    stats->tokens = cache->kv->tokens;
+    stats->pages_used = usage.pages_used;
+    stats->pages_free = usage.pages_free;
+    stats->pages_limit = usage.pages_limit;
+    stats->bytes_used = usage.bytes_used;
+}
+
+void named_cache_destroy(named_cache *cache)
+{
+    kv_cache_destroy(cache->kv);
+    free(cache);
+}
+
+static bool reply_with_cache(session *client, const request *asked, named_cache *cache)
+{
+    Attnd__CacheStats stats;
+    named_cache_describe(cache, &stats);
+    Attnd__Reply reply = ATTND__REPLY__INIT;
+    reply.body_case = ATTND__REPLY__BODY_CACHE;
+    reply.cache = &stats;
+    return command_reply(client, asked, &reply);
+}
+
+static bool decode_config(const Attnd__OpenCache *open, kv_config *config,
+                          kv_layer_shape layers[KV_MAX_LAYERS], fault *why)
+{
+    *config = (kv_config){.page_size = open->page_size,
+                          .max_tokens = open->max_tokens,
+                          .rollback = open->rollback,
+                          .layers = layers,
+                          .layer_count = (int64_t)open->n_layers};
+    // Too many layers are refused, by their count, before any is looked at.
+    for (int64_t i = 0; i < min64(config->layer_count, KV_MAX_LAYERS); i++) {
+        const Attnd__LayerShape *layer = open->layers[i];
+        layers[i] =
+            (kv_layer_shape){layer->kv_heads, layer->head_dim, layer->v_head_dim, layer->window};
+    }
+    return decode_check_name(open->name, "the cache's name", 1, why) &&
+           decode_check_name(open->fingerprint, "the fingerprint", 0, why) &&
+           decode_dtype(open->dtype, "the cache", &config->dtype, why);
+}
+
+static named_cache *cache_named(const service *shared, const char *name)
+{
+    for (int64_t i = 0; i < shared->caches.count; i++) {
+        named_cache *cache = shared->caches.entries[i].object;
+        if (strcmp(cache->name, name) == 0)
+            return cache;
+    }
+    return NULL;
+}
+
+static named_cache *create_cache(service *shared, const Attnd__OpenCache *open,
+                                 const kv_config *config, fault *why)
+{
+    uint64_t id = shared->last_cache_id + 1;
+    if (!id_map_reserve(&shared->caches, id, why))
+        return NULL;
+    named_cache *cache = allocate(1, sizeof *cache, "a cache", why);
+    kv_cache *kv = cache ? kv_cache_create(&shared->budget, config, why) : NULL;
+    if (!kv) {
+        free(cache);
+        return NULL;
+    }
+    *cache = (named_cache){.id = id, .kv = kv};
+    snprintf(cache->name, sizeof cache->name, "%s", open->name);
+    snprintf(cache->fingerprint, sizeof cache->fingerprint, "%s", open->fingerprint);
+    id_map_add(&shared->caches, id, cache);
+    shared->last_cache_id = id;
+    return cache;
+}
+
+bool command_open_cache(session *client, const request *asked, fault *why)
+{
+    const Attnd__OpenCache *open = asked->message->open_cache;
+    kv_layer_shape layers[KV_MAX_LAYERS];
+    kv_config config;
+    if (!decode_config(open, &config, layers, why))
+        return false;
+
+    named_cache *cache = cache_named(client->service, open->name);
+    if (!cache) {
+        cache = create_cache(client->service, open, &config, why);
+        return cache && reply_with_cache(client, asked, cache);
+    }
+    if (strcmp(cache->fingerprint, open->fingerprint) != 0)
+        return INVALID(why, "the cache exists with the fingerprint '%s', not '%s'",
+                       cache->fingerprint, open->fingerprint);
+    return kv_cache_matches(cache->kv, &config, why) && reply_with_cache(client, asked, cache);
+}
+
+bool command_get_cache_stats(session *client, const request *asked, fault *why)
+{
+    named_cache *cache =
+        id_map_find(&client->service->caches, asked->message->get_cache_stats->cache, why);
+    return cache && reply_with_cache(client, asked, cache);
+}
+
+bool command_drop_cache(session *client, const request *asked, fault *why)
+{
+    id_map *caches = &client->service->caches;
+    named_cache *cache = id_map_find(caches, asked->message->drop_cache->cache, why);
+    if (!cache)
+        return false;
+    if (cache->kv->sequences > 0 || cache->kv->steps > 0)
+        return INVALID(why, "the cache '%s' still has %ld sequences and %ld open steps",
+                       cache->name, cache->kv->sequences, cache->kv->steps);
+    id_map_remove(caches, cache->id);
+    named_cache_destroy(cache);
+    return command_reply(client, asked, NULL);
+}
+
+static kv_sequence *find_sequence(const session *client, uint64_t id, fault *why)
+{
+    kv_sequence *sequence = id_map_find(&client->sequences, id, why);
+    if (!sequence)
+        why->code = FAULT_SEQUENCE_LOST;
+    return sequence;
+}
+
+static bool reply_with_sequence(session *client, const request *asked, const kv_sequence *sequence)
+{
+    Attnd__SequenceInfo info = ATTND__SEQUENCE_INFO__INIT;
+    info.length = sequence->length;
+    Attnd__Reply reply = ATTND__REPLY__INIT;
+    reply.body_case = ATTND__REPLY__BODY_SEQUENCE;
+    reply.sequence = &info;
+    return command_reply(client, asked, &reply);
+}
+
+bool command_open_sequence(session *client, const request *asked, fault *why)
+{
+    const Attnd__OpenSequence *open = asked->message->open_sequence;
+    named_cache *cache = id_map_find(&client->service->caches, open->cache, why);
+    if (!cache || !id_map_reserve(&client->sequences, open->sequence, why))
+        return false;
+    kv_sequence *sequence = kv_sequence_create(cache->kv, why);
+    if (!sequence)
+        return false;
+    id_map_add(&client->sequences, open->sequence, sequence);
+    return reply_with_sequence(client, asked, sequence);
+}
+
+bool command_get_sequence(session *client, const request *asked, fault *why)
+{
+    kv_sequence *sequence = find_sequence(client, asked->message->get_sequence->sequence, why);
+    return sequence && reply_with_sequence(client, asked, sequence);
+}
+
+bool command_truncate_sequence(session *client, const request *asked, fault *why)
+{
+    const Attnd__TruncateSequence *truncate = asked->message->truncate_sequence;
+    kv_sequence *sequence = find_sequence(client, truncate->sequence, why);
+    return sequence && kv_sequence_truncate(sequence, truncate->length, why) &&
+           reply_with_sequence(client, asked, sequence);
+}
+
+bool command_close_sequence(session *client, const request *asked, fault *why)
+{
+    uint64_t id = asked->message->close_sequence->sequence;
+    kv_sequence *sequence = find_sequence(client, id, why);
+    if (!sequence)
+        return false;
+    id_map_remove(&client->sequences, id);
+    kv_sequence_close(sequence);
+    return command_reply(client, asked, NULL);
+}
+
+bool command_begin_step(session *client, const request *asked, fault *why)
+{
+    const Attnd__BeginStep *begin = asked->message->begin_step;
+    int64_t count = (int64_t)begin->n_sequences;
+    if (begin->n_counts != begin->n_sequences)
+        return INVALID(why, "the step has %ld sequences and %zu counts; they must be equal", count,
+                       begin->n_counts);
+    named_cache *cache = id_map_find(&client->service->caches, begin->cache, why);
+    if (!cache || !id_map_reserve(&client->steps, begin->step, why))
+        return false;
+
+    kv_step_entry *entries = allocate(count, sizeof *entries, "a step", why);
+    bool ok = entries != NULL;
+    for (int64_t i = 0; i < count && ok; i++) {
+        entries[i] =
+            (kv_step_entry){find_sequence(client, begin->sequences[i], why), begin->counts[i]};
+        ok = entries[i].sequence != NULL;
+    }
+    kv_step *step = ok ? kv_step_begin(cache->kv, entries, count, why) : NULL;
+    free(entries);
+    if (!step)
+        return false;
+    id_map_add(&client->steps, begin->step, step);
+    return command_reply(client, asked, NULL);
+}
+
+bool command_commit_step(session *client, const request *asked, fault *why)
+{
+    uint64_t id = asked->message->commit_step->step;
+    kv_step *step = id_map_find(&client->steps, id, why);
+    if (!step || !kv_step_commit(step, why))
+        return false;
+    id_map_remove(&client->steps, id);
+    return command_reply(client, asked, NULL);
+}
+
+bool command_abort_step(session *client, const request *asked, fault *why)
+{
+    uint64_t id = asked->message->abort_step->step;
+    kv_step *step = id_map_find(&client->steps, id, why);
+    if (!step)
+        return false;
+    kv_step_abort(step);
+    id_map_remove(&client->steps, id);
+    return command_reply(client, asked, NULL);
+}

@@ -1,0 +1,110 @@
+// The handshake, the daemon's status, and regions.
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "proto/frame.h"
+#include "server/commands.h"
+
+bool command_hello(session *client, const request *asked, fault *why)
+{
+    const Attnd__Hello *hello = asked->message->hello;
+    if (hello->min_version > PROTOCOL_VERSION || hello->max_version < PROTOCOL_VERSION)
+        return FAIL(why, FAULT_PROTOCOL,
+                    "the client speaks protocol versions %u to %u; attnd " ATTND_VERSION
+                    " speaks %d",
+                    hello->min_version, hello->max_version, PROTOCOL_VERSION);
+    client->greeted = true;
+
+    Attnd__Welcome welcome = ATTND__WELCOME__INIT;
+    welcome.version = PROTOCOL_VERSION;
+    welcome.max_message_bytes = FRAME_MAX_MESSAGE_BYTES;
+    welcome.max_payload_bytes = client->service->max_payload;
+    Attnd__Reply reply = ATTND__REPLY__INIT;
+    reply.body_case = ATTND__REPLY__BODY_WELCOME;
+    reply.welcome = &welcome;
+    return command_reply(client, asked, &reply);
+}
+
+static Attnd__DeviceStatus describe_device(const service *shared)
+{
+    Attnd__DeviceStatus device = ATTND__DEVICE_STATUS__INIT;
+    device.name = (char *)shared->backend->device;
+    device.kernels = (char *)shared->backend->kernels;
+    device.threads = shared->backend->threads;
+    device.jobs = executor_load(shared->executor);
+    device.kv_bytes_limit = page_budget_limit(&shared->budget);
+    device.kv_bytes_taken = page_budget_taken(&shared->budget);
+    return device;
+}
+
+static Attnd__Status describe_service(const service *shared)
+{
+    Attnd__Status status = ATTND__STATUS__INIT;
+    status.version = ATTND_VERSION;
+    status.pid = getpid();
+    status.uptime_seconds = (clock_now_ns() - shared->started_ns) / NS_PER_S;
+    status.requests = shared->requests;
+    status.errors = shared->errors;
+    LIST_EACH (link, &shared->sessions) {
+        const id_map *regions = &CONTAINER_OF(link, session, link)->regions;
+        status.clients++;
+        status.regions += regions->count;
+        for (int64_t i = 0; i < regions->count; i++)
+            status.region_bytes += region_bytes(regions->entries[i].object);
+    }
+    return status;
+}
+
+bool command_get_status(session *client, const request *asked, fault *why)
+{
+    const service *shared = client->service;
+    int64_t count = shared->caches.count;
+    Attnd__CacheStats *stats = allocate(count, sizeof *stats, "a status", why);
+    Attnd__CacheStats **caches = allocate(count, sizeof(void *), "a status", why);
+    bool ok = stats && caches;
+    if (ok) {
+        for (int64_t i = 0; i < count; i++) {
+            named_cache_describe(shared->caches.entries[i].object, &stats[i]);
+            caches[i] = &stats[i];
+        }
+        Attnd__DeviceStatus device = describe_device(shared);
+        Attnd__Status status = describe_service(shared);
+        status.n_devices = 1;
+        status.devices = (Attnd__DeviceStatus *[]){&device};
+        status.n_caches = (size_t)count;
+        status.caches = caches;
+
+        Attnd__Reply reply = ATTND__REPLY__INIT;
+        reply.body_case = ATTND__REPLY__BODY_STATUS;
+        reply.status = &status;
+        command_reply(client, asked, &reply);
+    }
+    free(caches);
+    free(stats);
+    return ok;
+}
+
+bool command_add_region(session *client, const request *asked, fault *why)
+{
+    uint64_t id = asked->message->add_region->region;
+    if (asked->descriptor < 0)
+        return INVALID(why, "AddRegion came without a descriptor; send one as SCM_RIGHTS with its "
+                            "frame, over a Unix socket");
+    region *r =
+        id_map_reserve(&client->regions, id, why) ? region_map(asked->descriptor, why) : NULL;
+    if (!r)
+        return false;
+    id_map_add(&client->regions, id, r);
+    return command_reply(client, asked, NULL);
+}
+
+bool command_drop_region(session *client, const request *asked, fault *why)
+{
+    uint64_t id = asked->message->drop_region->region;
+    region *r = id_map_find(&client->regions, id, why);
+    if (!r)
+        return false;
+    id_map_remove(&client->regions, id);
+    region_release(r);
+    return command_reply(client, asked, NULL);
+}

@@ -1,0 +1,15 @@
+// A connection: frames in and out of one client's socket, around its session.
+//
+// Closing only marks it. It is freed when libuv has let go of it and its last job has finished.
+#pragma once
+
+#include <uv.h>
+
+#include "server/session.h"
+
+// Accepts the connection that waits on `listener`. Calls `ended` after it has been freed.
+void connection_accept(uv_stream_t *listener, service *shared, void (*ended)(service *shared));
+
+// For stopping: closes the session's connection once its jobs are answered, or else at once.
+void connection_drain(session *client);
+void connection_abandon(session *client);

@@ -1,0 +1,29 @@
+// The executor: the thread that runs one back end's jobs, in order, away from the loop.
+#pragma once
+
+#include <uv.h>
+
+#include "attn/backend.h"
+#include "base/list.h"
+
+// From submission until `finished` is called, the loop may only set stop.cancelled.
+typedef struct job {
+    attn_batch batch;
+    // An append always runs, even past a deadline: later jobs count on the keys being there.
+    bool append, forward;
+    attn_stop stop;
+    fault result;                      // FAULT_NONE on success
+    void (*finished)(struct job *job); // on the loop thread
+    list link;
+} job;
+
+typedef struct executor executor;
+
+executor *executor_start(uv_loop_t *loop, attn_backend *backend, fault *why);
+void executor_submit(executor *e, job *work);
+
+// Jobs that are queued or running.
+int64_t executor_load(const executor *e);
+
+// Every job must have finished. The memory is freed on the loop's next turn.
+void executor_stop(executor *e);

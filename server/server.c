@@ -1,0 +1,223 @@
+#include "server/server.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "attn/cpu/cpu.h"
+#include "server/connection.h"
+#include "server/listener.h"
+
+// How long running jobs and unread replies may hold up a stop.
+#define GRACE_MS 5000
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+typedef struct {
+    listener socket;
+    union uv_any_handle uv;
+} entrance;
+
+typedef struct {
+    uv_loop_t loop;
+    service service;
+    entrance entrances[MAX_LISTENERS];
+    int entrance_count;
+    uv_signal_t signals[COUNT_OF(stop_signals)];
+    uv_pipe_t lifeline;
+    uv_timer_t grace;
+} server;
+
+static void stop_if_idle(service *shared)
+{
+    if (shared->stopping && list_empty(&shared->sessions))
+        uv_stop(&CONTAINER_OF(shared, server, service)->loop);
+}
+
+static void abandon_clients(uv_timer_t *grace)
+{
+    server *s = grace->loop->data;
+    log_event(LOG_WARNING, "cancelling what is left");
+    LIST_EACH (link, &s->service.sessions)
+        connection_abandon(CONTAINER_OF(link, session, link));
+}
+
+static void close_entrances(server *s)
+{
+    for (; s->entrance_count > 0; s->entrance_count--) {
+        entrance *e = &s->entrances[s->entrance_count - 1];
+        listener_unlink(&e->socket);
+        uv_close(&e->uv.handle, NULL);
+    }
+}
+
+static void begin_stopping(server *s, const char *reason)
+{
+    if (s->service.stopping)
+        return;
+    log_event(LOG_INFO, "stopping: %s", reason);
+    s->service.stopping = true;
+    close_entrances(s);
+    uv_timer_start(&s->grace, abandon_clients, GRACE_MS, 0);
+    LIST_EACH (link, &s->service.sessions)
+        connection_drain(CONTAINER_OF(link, session, link));
+    stop_if_idle(&s->service);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    server *s = handle->loop->data;
+    if (s->service.stopping)
+        abandon_clients(&s->grace);
+    begin_stopping(s, number == SIGTERM ? "SIGTERM" : "SIGINT");
+}
+
+static void on_connection(uv_stream_t *stream, int status)
+{
+    server *s = stream->loop->data;
+    if (status == 0)
+        connection_accept(stream, &s->service, stop_if_idle);
+    else
+        log_event(LOG_WARNING, "cannot accept a client: %s", uv_strerror(status));
+}
+
+static void on_lifeline_allocate(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
+{
+    (void)handle, (void)suggested;
+    static char ignored[64];
+    *buffer = uv_buf_init(ignored, sizeof ignored);
+}
+
+static void on_lifeline_read(uv_stream_t *stream, ssize_t count, const uv_buf_t *buffer)
+{
+    (void)buffer;
+    if (count < 0) {
+        uv_read_stop(stream);
+        begin_stopping(stream->loop->data, "standard input has closed");
+    }
+}
+
+static bool check_uv(int status, const char *action, fault *why)
+{
+    return status == 0 ||
+           FAIL(why, FAULT_UNAVAILABLE, "cannot %s: %s", action, uv_strerror(status));
+}
+
+static bool watch_lifeline(server *s, fault *why)
+{
+    if (uv_guess_handle(STDIN_FILENO) != UV_NAMED_PIPE)
+        return INVALID(why, "--lifeline needs standard input to be a pipe");
+    uv_pipe_init(&s->loop, &s->lifeline, 0);
+    const char *action = "watch standard input";
+    return check_uv(uv_pipe_open(&s->lifeline, STDIN_FILENO), action, why) &&
+           check_uv(
+               uv_read_start((uv_stream_t *)&s->lifeline, on_lifeline_allocate, on_lifeline_read),
+               action, why);
+}
+
+static bool open_entrance(server *s, const char *address, fault *why)
+{
+    entrance *e = &s->entrances[s->entrance_count];
+    if (!listener_open(&e->socket, address, why))
+        return false;
+    s->entrance_count++;
+
+    int status;
+    if (e->socket.where.socket.ss_family == AF_UNIX) {
+        uv_pipe_init(&s->loop, &e->uv.pipe, 0);
+        status = uv_pipe_open(&e->uv.pipe, e->socket.descriptor);
+    } else {
+        uv_tcp_init(&s->loop, &e->uv.tcp);
+        status = uv_tcp_open(&e->uv.tcp, e->socket.descriptor);
+    }
+    if (status != 0)
+        close(e->socket.descriptor);
+    return check_uv(status ? status : uv_listen(&e->uv.stream, SOMAXCONN, on_connection), "listen",
+                    why);
+}
+
+static bool start(server *s, const settings *chosen, fault *why)
+{
+    uv_timer_init(&s->loop, &s->grace);
+    for (int i = 0; i < COUNT_OF(stop_signals); i++)
+        if (!check_uv(uv_signal_init(&s->loop, &s->signals[i]), "watch signals", why) ||
+            !check_uv(uv_signal_start(&s->signals[i], on_signal, stop_signals[i]), "watch signals",
+                      why))
+            return false;
+    if (chosen->lifeline && !watch_lifeline(s, why))
+        return false;
+    for (int i = 0; i < chosen->listen.count; i++)
+        if (!open_entrance(s, chosen->listen.at[i].text, why))
+            return false;
+
+    const attn_backend *backend = s->service.backend;
+    log_event(LOG_INFO, "version " ATTND_VERSION " on %s: %s kernels, %d threads, %ld MiB for KV",
+              backend->device, backend->kernels, backend->threads, chosen->kv_memory / MIB);
+    for (int i = 0; i < s->entrance_count; i++)
+        printf("listening on %s\n", address_format(&s->entrances[i].socket.where).text);
+    fflush(stdout);
+    return true;
+}
+
+static void close_handle(uv_handle_t *handle, void *unused)
+{
+    (void)unused;
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+static bool serve(attn_backend *backend, const settings *chosen, fault *why)
+{
+    server s = {0};
+    if (!check_uv(uv_loop_init(&s.loop), "start the event loop", why))
+        return false;
+    s.loop.data = &s;
+
+    executor *runner = executor_start(&s.loop, backend, why);
+    service_init(&s.service, backend, runner, chosen->kv_memory, chosen->max_payload);
+    bool ok = runner && start(&s, chosen, why);
+    if (ok)
+        uv_run(&s.loop, UV_RUN_DEFAULT);
+
+    close_entrances(&s);
+    if (runner)
+        executor_stop(runner);
+    service_destroy(&s.service);
+    uv_walk(&s.loop, close_handle, NULL);
+    uv_run(&s.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&s.loop);
+    return ok;
+}
+
+static attn_backend *create_backend(const settings *chosen, fault *why)
+{
+    if (strcmp(chosen->device, "auto") == 0 || strcmp(chosen->device, "cpu") == 0)
+        return cpu_backend_create(chosen->isa, chosen->threads, why);
+    fault_set(why, FAULT_UNSUPPORTED, "no back end for the device '%s'; this build serves on: cpu",
+              chosen->device);
+    return NULL;
+}
+
+// The usual soft limit of 1,024 descriptors is for the sake of select(), which nothing here uses.
+static void allow_many_clients(void)
+{
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+bool server_run(const settings *chosen, fault *why)
+{
+    log_set_level(chosen->log_level);
+    signal(SIGPIPE, SIG_IGN);
+    allow_many_clients();
+    attn_backend *backend = create_backend(chosen, why);
+    if (!backend)
+        return false;
+    bool ok = serve(backend, chosen, why);
+    backend->destroy(backend);
+    return ok;
+}

@@ -1,0 +1,163 @@
+#include "server/commands.h"
+#include "server/log.h"
+
+#define MAX_CACHES 1024
+// For each session.
+#define MAX_REGIONS 1024
+#define MAX_SEQUENCES ((int64_t)1 << 20)
+#define MAX_STEPS 4096
+// Past either of these a session's next request waits.
+#define MAX_JOBS 64
+#define MAX_JOB_BYTES (256 * MIB)
+
+typedef struct {
+    command *handle;
+    // It frees or publishes pages, so it waits for the jobs that may be writing them.
+    bool after_jobs;
+} command_row;
+
+#define BODY(name) ATTND__REQUEST__BODY_##name
+
+static const command_row commands[] = {
+    [BODY(HELLO)] = {command_hello},
+    [BODY(GET_STATUS)] = {command_get_status},
+    [BODY(CANCEL)] = {command_cancel},
+    [BODY(ADD_REGION)] = {command_add_region},
+    [BODY(DROP_REGION)] = {command_drop_region},
+    [BODY(FORWARD)] = {command_forward},
+    [BODY(OPEN_CACHE)] = {command_open_cache},
+    [BODY(GET_CACHE_STATS)] = {command_get_cache_stats},
+    [BODY(DROP_CACHE)] = {command_drop_cache},
+    [BODY(OPEN_SEQUENCE)] = {command_open_sequence},
+    [BODY(GET_SEQUENCE)] = {command_get_sequence},
+    [BODY(TRUNCATE_SEQUENCE)] = {command_truncate_sequence},
+    [BODY(CLOSE_SEQUENCE)] = {command_close_sequence},
+    [BODY(BEGIN_STEP)] = {command_begin_step},
+    [BODY(RUN_LAYER)] = {command_run_layer},
+    [BODY(COMMIT_STEP)] = {command_commit_step, .after_jobs = true},
+    [BODY(ABORT_STEP)] = {command_abort_step, .after_jobs = true},
+};
+
+static command_row row_of(const Attnd__Request *message)
+{
+    return (int64_t)message->body_case < COUNT_OF(commands) ? commands[message->body_case]
+                                                            : (command_row){0};
+}
+
+void service_init(service *shared, attn_backend *backend, executor *runner, int64_t kv_memory,
+                  int64_t max_payload)
+{
+    *shared = (service){.backend = backend,
+                        .executor = runner,
+                        .budget = {.backend = backend, .limit = kv_memory},
+                        .max_payload = max_payload,
+                        .caches = {.kind = "cache", .limit = MAX_CACHES},
+                        .started_ns = clock_now_ns()};
+    list_init(&shared->sessions);
+}
+
+static void destroy_cache(void *cache)
+{
+    named_cache_destroy(cache);
+}
+
+void service_destroy(service *shared)
+{
+    id_map_destroy(&shared->caches, destroy_cache);
+}
+
+void session_begin(session *client, service *shared, const session_transport *transport)
+{
+    *client = (session){.service = shared,
+                        .transport = transport,
+                        .regions = {.kind = "region", .limit = MAX_REGIONS},
+                        .sequences = {.kind = "sequence", .limit = MAX_SEQUENCES},
+                        .steps = {.kind = "step", .limit = MAX_STEPS}};
+    list_init(&client->jobs);
+    list_append(&shared->sessions, &client->link);
+}
+
+bool session_must_wait(const session *client, const Attnd__Request *message)
+{
+    if (client->job_count == 0 || message->body_case == BODY(CANCEL))
+        return false;
+    return row_of(message).after_jobs || client->job_count >= MAX_JOBS ||
+           client->job_bytes >= MAX_JOB_BYTES;
+}
+
+// What every request passes before its handler.
+static bool admit(const session *client, const request *asked, fault *why)
+{
+    const Attnd__Request *message = asked->message;
+    bool is_hello = message->body_case == BODY(HELLO);
+    if (client->service->stopping && message->body_case != BODY(CANCEL))
+        return FAIL(why, FAULT_UNAVAILABLE, "the daemon is stopping");
+    if (is_hello == client->greeted)
+        return FAIL(why, FAULT_PROTOCOL, "Hello must be the first request, and come only once");
+    if (!is_hello && !decode_check_known(&message->base, why))
+        return false;
+    if (!row_of(message).handle)
+        return INVALID(why, "the request has no body");
+    if (asked->deadline_ns != NO_DEADLINE && clock_now_ns() >= asked->deadline_ns)
+        return FAIL(why, FAULT_DEADLINE_EXCEEDED, "the deadline passed before the request's turn");
+    return true;
+}
+
+void session_handle(session *client, const request *asked)
+{
+    client->service->requests++;
+    fault why;
+    if (!admit(client, asked, &why) || !row_of(asked->message).handle(client, asked, &why))
+        session_refuse(client, asked->message->id, &why);
+}
+
+bool command_reply(session *client, const request *asked, Attnd__Reply *reply)
+{
+    Attnd__Reply empty = ATTND__REPLY__INIT;
+    reply = reply ? reply : &empty;
+    reply->id = asked->message->id;
+    client->transport->send(client, reply, NULL);
+    return true;
+}
+
+void session_refuse(session *client, uint64_t id, const fault *why)
+{
+    client->service->errors++;
+    log_event(id ? LOG_DEBUG : LOG_WARNING, "%s: %s", id ? "refused a request" : "dropped a client",
+              why->message);
+
+    Attnd__Error error = ATTND__ERROR__INIT;
+    error.code = (Attnd__Error__Code)why->code;
+    error.message = (char *)why->message;
+    error.pages_needed = why->pages_needed;
+    error.pages_free = why->pages_free;
+    error.retryable = why->retryable;
+    Attnd__Reply reply = ATTND__REPLY__INIT;
+    reply.id = id;
+    reply.body_case = ATTND__REPLY__BODY_ERROR;
+    reply.error = &error;
+    client->transport->send(client, &reply, NULL);
+}
+
+static void abort_step(void *step)
+{
+    kv_step_abort(step);
+}
+
+static void close_sequence(void *sequence)
+{
+    kv_sequence_close(sequence);
+}
+
+static void release_region(void *r)
+{
+    region_release(r);
+}
+
+void session_end(session *client)
+{
+    id_map_destroy(&client->steps, abort_step);
+    id_map_destroy(&client->sequences, close_sequence);
+    id_map_destroy(&client->regions, release_region);
+    list_remove(&client->link);
+}
