@@ -1,0 +1,232 @@
+"""Paged KV caches in the daemon: their sequences, and the steps that add tokens to those."""
+
+import ctypes
+from array import array
+from collections import abc
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnd import _library as lib
+from attnd._attention import describe_inputs, forward_only, new_output, pack
+from attnd._connection import Connection
+from attnd._errors import InvalidArgument, SequenceLost
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """A cache's use by all clients. Pages of all its layer groups are added up."""
+
+    name: str
+    page_size: int
+    sequences: int
+    tokens: int
+    pages_used: int
+    pages_evictable: int
+    pages_free: int
+    pages_limit: int
+    bytes_used: int
+
+
+class Cache:
+    """Made by `Client.cache`. It lasts in the daemon until dropped, and is shared by name."""
+
+    def __init__(
+        self, connection: Connection, cache: int, name: str, page_size: int, v_head_dims: list[int]
+    ) -> None:
+        self._connection = connection
+        self._id = cache
+        self._v_head_dims = v_head_dims
+        self.name = name
+        self.page_size = page_size
+
+    def sequence(self) -> "Sequence":
+        """A new, empty sequence."""
+        return Sequence(self)
+
+    def step(self, sequences: abc.Iterable["Sequence"], counts: abc.Iterable[int]) -> "Step":
+        """Begins adding counts[i] tokens to sequences[i]. Raises OutOfPages unless all fit."""
+        return Step(self, sequences, counts)
+
+    def stats(self) -> CacheStats:
+        counts = lib.CacheCounts()
+        lib.run(lib.cache_get_stats, self._connection.handle, self._id, ctypes.byref(counts))
+        numbers = {field[0]: getattr(counts, field[0]) for field in counts._fields_[1:]}
+        return CacheStats(self.name, self.page_size, **numbers)
+
+    def drop(self) -> None:
+        """Removes the cache for every client, freeing its name. It must have no sequences."""
+        lib.run(lib.cache_drop, self._connection.handle, self._id)
+
+    def __repr__(self) -> str:
+        return f"<attnd.Cache {self.name!r}>"
+
+
+class Sequence:
+    """The keys and values of one text. Closed by `close`, `with`, collection or a disconnect."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._connection = cache._connection
+        self._id = ctypes.c_uint64()
+        self._open = True
+        # None while a change is under way, so that an interrupted one makes us ask the daemon.
+        self._length: int | None = 0
+        lib.run(lib.sequence_open, self._connection.handle, cache._id, ctypes.byref(self._id))
+
+    @property
+    def length(self) -> int:
+        """The committed tokens."""
+        if not self._open:
+            raise SequenceLost("the sequence is closed")
+        if self._length is None:
+            length = ctypes.c_int64()
+            lib.run(lib.sequence_length, self._connection.handle, self._id, ctypes.byref(length))
+            self._length = length.value
+        return self._length
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens."""
+        length = lib.int64("length", length)
+        self._length = None
+        lib.run(lib.sequence_truncate, self._connection.handle, self._id, length)
+        self._length = length
+
+    def close(self) -> None:
+        """Frees the sequence's pages. It does not wait, and may be repeated."""
+        was_open, self._open = self._open, False
+        if was_open and self._connection.alive:
+            lib.post(lib.sequence_close, self._connection.handle, self._id)
+
+    __del__ = close
+
+    def __enter__(self) -> "Sequence":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        return self._connection.__reduce__()  # a shallow copy would close the original
+
+
+class Step:
+    """A transaction that adds tokens to sequences. Made by `Cache.step`.
+
+    A `with` block commits it at the end, or aborts it on an exception. Tensors are packed,
+    [tokens, heads, dim], in the order of the step's sequences.
+    """
+
+    def __init__(
+        self, cache: Cache, sequences: abc.Iterable[Sequence], counts: abc.Iterable[int]
+    ) -> None:
+        self._open = False
+        self._connection = cache._connection
+        self._v_head_dims = cache._v_head_dims
+        self._sequences = list(sequences)
+        self._counts = array("q", (lib.int64("a count", count) for count in counts))
+        if len(self._counts) != len(self._sequences):
+            raise InvalidArgument(
+                f"the step has {len(self._sequences)} sequences and {len(self._counts)} counts; "
+                "they must be equal"
+            )
+        if not all(isinstance(sequence, Sequence) for sequence in self._sequences):
+            raise InvalidArgument("a step's sequences must come from cache.sequence()")
+
+        self._id = ctypes.c_uint64()
+        self._open = True
+        try:
+            lib.run(
+                lib.step_begin,
+                self._connection.handle,
+                cache._id,
+                array("Q", (sequence._id.value for sequence in self._sequences)).tobytes(),
+                self._counts.tobytes(),
+                len(self._counts),
+                ctypes.byref(self._id),
+            )
+        except BaseException:  # a traceback would keep the step, and its pages, from collection
+            self.abort()
+            raise
+
+    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """Stores the new tokens' keys and values for one layer."""
+        self._run(self._check_layer(layer), pack(describe_inputs(None, k, v)))
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        *,
+        softmax_scale: float | None = None,
+        causal: bool = True,
+        window_size: abc.Sequence[int] = (-1, -1),
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Appends k and v, if given, then attends to the layer's keys, old and new."""
+        layer = self._check_layer(layer)
+        if q is None:
+            raise InvalidArgument("q is None; it must be a torch.Tensor")
+        inputs = describe_inputs(q, k, v)
+
+        def compute() -> Tensor:
+            result = (
+                new_output(self._connection, q, self._v_head_dims[layer]) if out is None else out
+            )
+            self._run(layer, pack(inputs, result, None, softmax_scale, causal, window_size))
+            if out is not None and not out.is_inference():
+                torch.autograd.graph.increment_version(out)
+            return result
+
+        return forward_only(compute, q, k, v)
+
+    def commit(self) -> None:
+        """Makes the new tokens part of their sequences. Every layer must have been appended."""
+        self._check_open()
+        lengths = [sequence._length for sequence in self._sequences]
+        for sequence in self._sequences:
+            sequence._length = None
+        lib.run(lib.step_commit, self._connection.handle, self._id)
+        self._open = False
+        for sequence, length, count in zip(self._sequences, lengths, self._counts, strict=True):
+            sequence._length = None if length is None else length + count
+        self._sequences = []
+
+    def abort(self) -> None:
+        """Leaves the sequences as they were. It does not wait, and does nothing after a commit."""
+        was_open, self._open = self._open, False
+        if was_open and self._connection.alive:
+            lib.post(lib.step_abort, self._connection.handle, self._id)
+        self._sequences = []
+
+    __del__ = abort
+
+    def __enter__(self) -> "Step":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None and self._open:
+                self.commit()
+        finally:
+            self.abort()
+
+    def __reduce__(self) -> str:
+        return self._connection.__reduce__()
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise InvalidArgument("the step has been committed or aborted")
+
+    def _check_layer(self, layer: int) -> int:
+        self._check_open()
+        layer = lib.int64("layer", layer)
+        last = len(self._v_head_dims) - 1
+        if not 0 <= layer <= last:
+            raise InvalidArgument(f"layer is {layer}; the cache has layers 0 to {last}")
+        return layer
+
+    def _run(self, layer: int, attention: bytes) -> None:
+        lib.run(lib.step_layer, self._connection.handle, self._id, layer, attention)

@@ -1,0 +1,120 @@
+"""A connection to a daemon."""
+
+import ctypes
+import json
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from attnd import _library as lib
+from attnd._cache import Cache
+from attnd._connection import Connection
+from attnd._errors import InvalidArgument
+from attnd._tensors import dtype_code
+
+_MAX_LAYERS = 1024
+
+
+class Client:
+    """Made by `attnd.connect`. Any number of threads may share one.
+
+    A forked child cannot use its parent's clients; it connects again.
+    """
+
+    def __init__(self, address: str, *, timeout: float | None = None) -> None:
+        self._connection = Connection(address, timeout)
+        self.address = address
+        self.timeout = timeout
+
+    @property
+    def transport(self) -> str:
+        """How tensors travel: "shared-memory" or "inline"."""
+        return str(lib.transport(self._connection.handle).decode())
+
+    def cache(
+        self,
+        name: str,
+        *,
+        layers: int,
+        kv_heads: int | Iterable[int],
+        head_dim: int | Iterable[int],
+        dtype: torch.dtype,
+        page_size: int = 16,
+        max_tokens: int | None = None,
+        v_head_dim: int | Iterable[int] | None = None,
+        window: int | Iterable[int | None] | None = None,
+        rollback: int = 0,
+        fingerprint: str = "",
+    ) -> Cache:
+        """Creates the named cache, or opens it if it exists with the same arguments.
+
+        `kv_heads`, `head_dim`, `v_head_dim` and `window` may be lists, one entry a layer. A layer
+        with a window attends to that many tokens, the newest included, and frees older pages but
+        for `rollback` tokens. `max_tokens` caps all sequences together. `fingerprint` names the
+        model's weights, so that another model is refused the cache.
+        """
+        layers = lib.int64("layers", layers)
+        if not 1 <= layers <= _MAX_LAYERS:
+            raise InvalidArgument(f"layers is {layers}; it must be from 1 to {_MAX_LAYERS}")
+        head_dims = _per_layer("head_dim", head_dim, layers)
+        v_head_dims = (
+            head_dims if v_head_dim is None else _per_layer("v_head_dim", v_head_dim, layers)
+        )
+        shapes = zip(
+            (lib.int64("kv_heads", heads) for heads in _per_layer("kv_heads", kv_heads, layers)),
+            (lib.int64("head_dim", dim) for dim in head_dims),
+            (lib.int64("v_head_dim", dim) for dim in v_head_dims),
+            (_limit("window", tokens) for tokens in _per_layer("window", window, layers)),
+            strict=True,
+        )
+        config = lib.CacheConfig(
+            name=lib.text("name", name),
+            fingerprint=lib.text("fingerprint", fingerprint),
+            layers=array("q", (number for shape in shapes for number in shape)).tobytes(),
+            layer_count=layers,
+            dtype=dtype_code("the cache", dtype),
+            page_size=lib.int64("page_size", page_size),
+            max_tokens=_limit("max_tokens", max_tokens),
+            rollback=lib.int64("rollback", rollback),
+        )
+        cache = ctypes.c_uint64()
+        lib.run(lib.cache_open, self._connection.handle, ctypes.byref(config), ctypes.byref(cache))
+        return Cache(self._connection, cache.value, name, page_size, v_head_dims)
+
+    def status(self) -> dict[str, Any]:
+        """What `attnd status --json` prints."""
+        text = ctypes.c_char_p()
+        try:
+            lib.run(lib.status_json, self._connection.handle, ctypes.byref(text))
+            return dict(json.loads(text.value or b""))
+        finally:
+            lib.libc_free(text)
+
+    def close(self) -> None:
+        """Ends the connection, and with it the client's sequences. Its outputs stay valid."""
+        lib.disconnect(self._connection.handle)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<attnd.Client {self.address}{'' if self._connection.alive else ', closed'}>"
+
+
+def _per_layer(name: str, value: object, layers: int) -> list[Any]:
+    values = list(value) if isinstance(value, Iterable) else [value] * layers
+    if len(values) != layers:
+        raise InvalidArgument(f"{name} has {len(values)} entries, but there are {layers} layers")
+    return values
+
+
+def _limit(name: str, value: int | None) -> int:
+    """None is C's 0, so a 0 here must not quietly mean no limit."""
+    if value is not None and lib.int64(name, value) < 1:
+        raise InvalidArgument(f"{name} is {value}; it must be positive, or None for no limit")
+    return value or 0

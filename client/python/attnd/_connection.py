@@ -1,0 +1,40 @@
+"""The owner of one attnd_client."""
+
+import ctypes
+
+from attnd import _library as lib
+from attnd._errors import InvalidArgument, Unavailable
+
+
+class Connection:
+    """Frees the C client when the last cache, sequence or step that uses it has gone."""
+
+    def __init__(self, address: str, timeout: float | None) -> None:
+        self._handle = ctypes.c_void_p()
+        if timeout is not None and not timeout > 0:
+            raise InvalidArgument(f"timeout is {timeout}; it must be positive, or None")
+        options = lib.Options(timeout=timeout or 0)
+        lib.run(
+            lib.connect,
+            lib.text("address", address),
+            ctypes.byref(options),
+            ctypes.byref(self._handle),
+        )
+
+    @property
+    def handle(self) -> ctypes.c_void_p:
+        # The collector runs the finalisers of a cycle in any order, so ours may have run first.
+        if not self._handle:
+            raise Unavailable("the client is closed")
+        return self._handle
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._handle) and lib.is_connected(self._handle)
+
+    def __del__(self) -> None:
+        handle, self._handle = self._handle, ctypes.c_void_p()
+        lib.close(handle)
+
+    def __reduce__(self) -> str:
+        raise TypeError("an attnd client, cache, sequence or step cannot be copied or pickled")

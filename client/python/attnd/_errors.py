@@ -1,0 +1,75 @@
+"""The exceptions, one for each of the daemon's error codes."""
+
+
+class Error(Exception):
+    """The base of attnd's errors. A request that is refused changes nothing."""
+
+
+class InvalidArgument(Error, ValueError):
+    """An argument breaks a rule. The message names both."""
+
+
+class Unsupported(InvalidArgument):
+    """The request makes sense, but attnd cannot honour it."""
+
+
+class OutOfPages(Error):
+    """A step needs `needed` more pages, and only `free` can be had.
+
+    It is `retryable` if it would fit once other sequences gave their pages back.
+    """
+
+    def __init__(
+        self, message: str, needed: int = 0, free: int = 0, retryable: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.needed = needed
+        self.free = free
+        self.retryable = retryable
+
+
+class SequenceLost(Error):
+    """The sequence has been closed, or is not this client's."""
+
+
+class PermissionDenied(Error):
+    """The daemon does not serve this user."""
+
+
+class DeadlineExceeded(Error):
+    """The client's timeout passed first."""
+
+
+class Cancelled(Error):
+    """The work was stopped before it was done."""
+
+
+class Unavailable(Error):
+    """There is no daemon, or no connection to it any more."""
+
+
+class ResourceExhausted(Error):
+    """The client or the daemon is out of memory, or the request is past a limit."""
+
+
+class ProtocolError(Error):
+    """The client and the daemon do not understand each other."""
+
+
+# attnd_code in attnd.h
+BY_CODE: dict[int, type[Error]] = {
+    1: InvalidArgument,
+    2: Unsupported,
+    3: OutOfPages,
+    4: SequenceLost,
+    5: PermissionDenied,
+    6: DeadlineExceeded,
+    7: Cancelled,
+    8: Unavailable,
+    9: ResourceExhausted,
+    10: ProtocolError,
+}
+
+# Tracebacks and pickles show the public name.
+for _error in (Error, *BY_CODE.values()):
+    _error.__module__ = "attnd"

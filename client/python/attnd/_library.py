@@ -1,0 +1,161 @@
+"""libattnd through ctypes, which releases the GIL around every call. Mirrors attnd.h."""
+
+import ctypes
+import operator
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from attnd._errors import BY_CODE, Error, InvalidArgument, OutOfPages
+
+NATIVE = Path(__file__).parent / "_native"
+
+_PENDING = -1
+# Python sees Ctrl-C only between calls into C, so waits are cut into slices this long.
+_WAIT_MS = 50
+
+
+class _Sized(ctypes.Structure):
+    """A struct that starts with its own size."""
+
+    def __init__(self, **fields: object) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class Options(_Sized):
+    _fields_ = (("size", c_size_t), ("timeout", c_double))
+
+
+class CacheConfig(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("fingerprint", c_char_p),
+        ("layers", c_char_p),
+        ("layer_count", c_size_t),
+        ("dtype", c_int),
+        ("page_size", c_int64),
+        ("max_tokens", c_int64),
+        ("rollback", c_int64),
+    )
+
+
+class CacheCounts(_Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("sequences", c_int64),
+        ("tokens", c_int64),
+        ("pages_used", c_int64),
+        ("pages_evictable", c_int64),
+        ("pages_free", c_int64),
+        ("pages_limit", c_int64),
+        ("bytes_used", c_int64),
+    )
+
+
+class _LastError(ctypes.Structure):
+    _fields_ = (
+        ("code", c_int),
+        ("message", c_char_p),
+        ("pages_needed", c_int64),
+        ("pages_free", c_int64),
+        ("retryable", c_bool),
+    )
+
+
+try:
+    _shared_object = ctypes.CDLL(str(NATIVE / "libattnd.so"))
+except OSError as cause:
+    raise ImportError(
+        f"attnd cannot load its C library ({cause}). In a checkout, run `make setup`."
+    ) from cause
+
+
+def _function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    function = _shared_object[name]
+    function.restype = result
+    function.argtypes = arguments
+    return function
+
+
+def _request(name: str, *arguments: Any) -> Callable[..., int]:
+    """A function that takes a client first and `attnd_call **` last."""
+    return _function(name, c_int, c_void_p, *arguments, c_void_p)
+
+
+VERSION: str = _function("attnd_version", c_char_p)().decode()
+
+_last_error = _function("attnd_last_error", ctypes.POINTER(_LastError))
+_wait = _function("attnd_wait", c_int, c_void_p, c_int)
+_call_free = _function("attnd_call_free", None, c_void_p)
+
+connect = _function("attnd_connect", c_int, c_char_p, c_void_p, c_void_p, c_void_p)
+disconnect = _function("attnd_disconnect", None, c_void_p)
+close = _function("attnd_close", None, c_void_p)
+is_connected = _function("attnd_is_connected", c_bool, c_void_p)
+transport = _function("attnd_transport", c_char_p, c_void_p)
+alloc = _function("attnd_alloc", c_void_p, c_void_p, c_size_t)
+free = _function("attnd_free", None, c_void_p)
+libc_free = ctypes.CDLL(None).free
+
+status_json = _request("attnd_status_json", c_void_p)
+forward = _request("attnd_forward", c_void_p, c_void_p, c_void_p, c_size_t)
+cache_open = _request("attnd_cache_open", c_void_p, c_void_p)
+cache_get_stats = _request("attnd_cache_get_stats", c_uint64, c_void_p)
+cache_drop = _request("attnd_cache_drop", c_uint64)
+sequence_open = _request("attnd_sequence_open", c_uint64, c_void_p)
+sequence_length = _request("attnd_sequence_length", c_uint64, c_void_p)
+sequence_truncate = _request("attnd_sequence_truncate", c_uint64, c_int64)
+sequence_close = _request("attnd_sequence_close", c_uint64)
+step_begin = _request("attnd_step_begin", c_uint64, c_void_p, c_void_p, c_size_t, c_void_p)
+step_layer = _request("attnd_step_layer", c_uint64, c_int64, c_void_p)
+step_commit = _request("attnd_step_commit", c_uint64)
+step_abort = _request("attnd_step_abort", c_uint64)
+
+
+def last_error() -> Error:
+    error = _last_error().contents
+    message = error.message.decode(errors="replace")
+    kind = BY_CODE.get(error.code, Error)
+    if kind is OutOfPages:
+        return OutOfPages(message, error.pages_needed, error.pages_free, error.retryable)
+    return kind(message)
+
+
+def run(request: Callable[..., int], *arguments: object) -> None:
+    """Makes a request and waits for it. An exception meanwhile, such as Ctrl-C, gives it up."""
+    call = c_void_p()
+    try:
+        code = request(*arguments, ctypes.byref(call)) or _wait(call, _WAIT_MS)
+        while code == _PENDING:
+            code = _wait(call, _WAIT_MS)
+        if code:
+            raise last_error()
+    finally:
+        _call_free(call)
+
+
+def post(request: Callable[..., int], *arguments: object) -> None:
+    """Makes a request without waiting and without raising, as a finaliser must."""
+    call = c_void_p()
+    request(*arguments, ctypes.byref(call))
+    _call_free(call)
+
+
+def int64(name: str, value: Any) -> int:
+    """Checks an integer on its way to C, since ctypes would silently wrap a large one."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgument(f"{name} is {value!r}; it must be an integer") from None
+    if not -(1 << 63) <= number < 1 << 63:
+        raise InvalidArgument(f"{name} is {number}; it must fit in 64 bits")
+    return number
+
+
+def text(name: str, value: object) -> bytes:
+    """Checks a string on its way to C, which would silently cut it at a NUL."""
+    if not isinstance(value, str) or "\0" in value:
+        raise InvalidArgument(f"{name} is {value!r}; it must be a string without NUL")
+    return value.encode(errors="surrogateescape")

@@ -1,0 +1,77 @@
+"""Torch tensors as libattnd sees them, and new ones in memory that the daemon shares."""
+
+import ctypes
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from attnd import _library as lib
+from attnd._connection import Connection
+from attnd._errors import InvalidArgument, Unsupported
+
+# attnd_dtype and attnd_tensor in attnd.h
+_DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+_TENSOR = struct.Struct("Pii4q4q")
+_ABSENT = bytes(_TENSOR.size)
+_MAX_RANK = 4
+_PADDING = [(0,) * (_MAX_RANK - rank) for rank in range(_MAX_RANK + 1)]
+
+
+def dtype_code(name: str, dtype: torch.dtype) -> int:
+    code = _DTYPES.get(dtype)
+    if code is None:
+        raise InvalidArgument(f"{name} has dtype {dtype}; it must be float32, float16 or bfloat16")
+    return code
+
+
+def describe(name: str, tensor: Tensor | None) -> bytes:
+    """An attnd_tensor. It does not keep `tensor` alive."""
+    if tensor is None:
+        return _ABSENT
+    if not isinstance(tensor, Tensor):
+        raise InvalidArgument(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if not tensor.is_cpu:
+        raise Unsupported(f"{name} is on {tensor.device}; attnd takes CPU tensors")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        raise Unsupported(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
+    shape = tensor.shape
+    rank = len(shape)
+    if not 1 <= rank <= _MAX_RANK:
+        raise InvalidArgument(f"{name} has shape {list(shape)}; it must have 1 to 4 axes")
+    padding = _PADDING[rank]
+    return _TENSOR.pack(
+        tensor.data_ptr(),
+        dtype_code(name, tensor.dtype),
+        rank,
+        *shape,
+        *padding,
+        *tensor.stride(),
+        *padding,
+    )
+
+
+class _Block(ctypes.Array[ctypes.c_char]):
+    """Memory from attnd_alloc, freed when the last tensor on it goes.
+
+    Its nominal length only spares us a new ctypes class for every size.
+    """
+
+    _type_ = ctypes.c_char
+    _length_ = 1 << 47
+
+    def __del__(self) -> None:
+        lib.free(self)
+
+
+def empty(connection: Connection, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An uninitialised tensor that the daemon can write in place."""
+    count = math.prod(shape)
+    if count == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    address = lib.alloc(connection.handle, min(count * dtype.itemsize, 1 << 62))
+    if not address:
+        raise lib.last_error()
+    # Unlike view(), resize_() leaves a tensor that autograd takes for a new one.
+    return torch.frombuffer(_Block.from_address(address), dtype=dtype, count=count).resize_(shape)
