@@ -1,0 +1,144 @@
+"""One forward pass of a model as one step of the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+
+import attnd
+
+from ._batch import Batch
+from ._checks import check_no_right_padding
+from ._mask import Pattern
+from ._packing import Packing
+from ._stand_in import StandIn
+
+
+class Cached(StandIn):
+    """Stands for a layer's keys or values, old and new, between `update` and attention."""
+
+    refusal = (
+        "the model computes with cached keys or values ({operator}), which live only in the "
+        'daemon: either its attn_implementation is not "attnd", or it transforms them after '
+        "cache.update() and cannot use attnd.hf.Cache"
+    )
+    forward_pass: ForwardPass
+    layer: int
+
+
+class Keys(Cached):
+    pass
+
+
+class Values(Cached):
+    pass
+
+
+class ForwardPass:
+    """Collects a pass's keys and values in a step. Nothing shows in the batch before `commit`."""
+
+    _step: attnd.Step | None = None  # opened by the first layer, whose mask tells the padding
+    _real: torch.Tensor  # what the batch's `real` becomes
+    _new: Packing
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._over = False
+        self.added: dict[int, int] = {}  # columns, for each layer that has been updated
+        # Keys and values wait for their queries, so that a layer takes one round trip.
+        self._waiting: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def update(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> tuple[Keys, Values]:
+        if layer in self.added or layer not in self._batch.layers:
+            raise attnd.Unsupported(
+                f"the model stores keys for layer {layer} more often in one pass than its "
+                "config says, and cannot use attnd.hf.Cache"
+            )
+        self.added[layer] = key.shape[2]
+        self._waiting[layer] = key, value
+
+        front = (*key.shape[:2], self._batch.columns + key.shape[2])
+        keys = Keys.shaped((*front, key.shape[3]), key.dtype, key.device)
+        values = Values.shaped((*front, value.shape[3]), value.dtype, value.device)
+        keys.forward_pass = values.forward_pass = self
+        keys.layer = values.layer = layer
+        return keys, values
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        keys: Cached,
+        values: Cached,
+        pattern: Pattern,
+        scale: float | None,
+    ) -> torch.Tensor:
+        if self._over:
+            raise attnd.Unsupported("the model attends to keys that it kept from an earlier pass")
+        paired = isinstance(keys, Keys) and isinstance(values, Values)
+        if not paired or keys.layer != values.layer:
+            raise attnd.Unsupported("the model attends to cached keys with values not their own")
+        step = self._step or self._open(pattern)
+        self._check(keys.layer, query, pattern)
+
+        # A step takes a query for every new token, even where the model wants only the last few.
+        if skipped := self._new.shape[1] - query.shape[2]:
+            query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
+        # A layer that shares another's keys finds nothing waiting, and only attends.
+        states = (query, *self._waiting.pop(keys.layer, ()))
+        out = step.attend(
+            self._batch.layers[keys.layer].slot,
+            *(self._new.pack(each).to(self._batch.dtype) for each in states),
+            softmax_scale=scale,
+            causal=False,  # the window says it
+            window_size=pattern.window,
+        )
+        out = self._new.unpack(out).to(values.dtype)
+        return out[:, skipped:].contiguous() if skipped else out
+
+    def commit(self) -> None:
+        unused = [n for n in self._batch.layers if n in self._waiting or n not in self.added]
+        if unused or self._step is None:
+            raise attnd.Unsupported(
+                f"layers {unused} did not attend to keys from the cache, so the model cannot use "
+                "attnd.hf.Cache"
+            )
+        self._over = True
+        self._step.commit()
+        self._batch.real = self._real
+
+    def abort(self) -> None:
+        self._over = True
+        # If the daemon is gone, so is the step; the error that ended the pass is the one to show.
+        with contextlib.suppress(attnd.Error):
+            if self._step is not None:
+                self._step.abort()
+            self._batch.trim()
+
+    def _open(self, pattern: Pattern) -> attnd.Step:
+        past = self._batch.columns
+        if past and not torch.equal(pattern.real[:, :past], self._batch.real):
+            raise attnd.InvalidArgument(
+                f"attention_mask must mark the same padding in its first {past} columns as when "
+                "they were cached: padding is never stored, and stored tokens cannot be hidden"
+            )
+        check_no_right_padding(pattern.real)
+        self._real = pattern.real.clone()  # it may be the caller's own tensor
+        self._new = Packing(pattern.real[:, past:])
+        self._step = self._batch.step(self._new.counts)
+        return self._step
+
+    def _check(self, layer: int, query: torch.Tensor, pattern: Pattern) -> None:
+        if not pattern.checked:
+            if not torch.equal(pattern.real, self._real):
+                raise attnd.Unsupported("the model's layers disagree on which tokens are padding")
+            pattern.checked = True
+        fits = query.shape[2] == len(pattern.query_columns)
+        if not fits or (query.shape[0], self.added[layer]) != self._new.shape:
+            raise attnd.Unsupported(f"layer {layer} has other tokens than its attention mask")
+        window = self._batch.layers[layer].window
+        if window and pattern.window[0] < 0 and self._batch.columns >= window:
+            raise attnd.Unsupported(
+                f"the model's sliding window of {window} is not in its mask: it relies on the "
+                "cache forgetting old keys, which attnd.hf.Cache does not do"
+            )

@@ -1,0 +1,66 @@
+"""What a model needs cached, read from its config."""
+
+from __future__ import annotations
+
+import inspect
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+import attnd
+
+IMPLEMENTATION = "attnd"
+
+_KINDS_WITH_KV = {"full_attention", "sliding_attention", "chunked_attention"}
+_KIND_WITHOUT_STATE = "dummy"  # it has no attention, or reads another layer's keys
+
+
+class Layer(NamedTuple):
+    slot: int  # its index in the daemon's cache
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    window: int | None  # beyond which transformers' own cache would forget
+
+
+def cached_layers(model: PreTrainedModel) -> dict[int, Layer]:
+    """The layers that store keys, by their index in the model. Refuses a model we cannot serve."""
+    _check_decoder(model)
+    config = model.config.get_text_config(decoder=True)
+    kinds, settings = get_layer_types_and_kwargs(config)
+    layers: dict[int, Layer] = {}
+    for index, (kind, own) in enumerate(zip(kinds, config.per_layer_config, strict=False)):
+        if kind == _KIND_WITHOUT_STATE:
+            continue
+        if kind not in _KINDS_WITH_KV:
+            raise attnd.Unsupported(
+                f"attnd.hf.Cache holds only keys and values, and layer {index} is {kind}"
+            )
+        head_dim = getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads
+        layers[index] = Layer(
+            slot=len(layers),
+            kv_heads=getattr(own, "num_key_value_heads", None) or own.num_attention_heads,
+            head_dim=head_dim,
+            v_head_dim=getattr(own, "v_head_dim", None) or head_dim,
+            window=settings[index].get("sliding_window"),
+        )
+    return layers
+
+
+def _check_decoder(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise attnd.Unsupported("attnd.hf.Cache does not support encoder-decoder models")
+    if config._attn_implementation != IMPLEMENTATION:
+        raise attnd.InvalidArgument(
+            f'attnd.hf.Cache needs a model loaded with attn_implementation="{IMPLEMENTATION}", '
+            f'and this one has "{config._attn_implementation}"'
+        )
+    # An adapter library may have put a module of its own around the model.
+    inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    if "position_ids" not in inspect.signature(inner.forward).parameters:
+        raise attnd.Unsupported(
+            f"{type(inner).__name__} takes no position_ids, which attnd.hf.Cache needs to tell "
+            "new tokens from cached ones fed again"
+        )

@@ -1,0 +1,34 @@
+"""Between transformers' padded [batch, heads, columns, dim] and attnd's [tokens, heads, dim]."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+
+
+class Packing:
+    """Where the real tokens of a padded batch are."""
+
+    def __init__(self, real: torch.Tensor) -> None:  # bool [batch, columns]
+        self.shape = real.shape
+        self.counts: list[int] = real.sum(1).tolist()
+        self.padded = sum(self.counts) < real.numel()
+        self._index = real.nonzero(as_tuple=True) if self.padded else ()
+
+    @cached_property
+    def offsets(self) -> torch.Tensor:
+        return torch.tensor([0, *accumulate(self.counts)], dtype=torch.int32)
+
+    def pack(self, states: torch.Tensor) -> torch.Tensor:
+        """[batch, heads, columns, dim] -> [tokens, heads, dim]"""
+        states = states.transpose(1, 2)
+        return states[self._index] if self.padded else states.flatten(0, 1)
+
+    def unpack(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[tokens, heads, dim] -> [batch, columns, heads, dim], with zeros for the padding."""
+        shape = (*self.shape, *tokens.shape[1:])
+        if not self.padded:
+            return tokens.view(shape)
+        return tokens.new_zeros(shape).index_put_(self._index, tokens)

@@ -1,0 +1,66 @@
+"""Models that see images work, unless the image changes the shape of the mask."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import attnd
+import attnd.hf
+from tiny_models import VOCABULARY, assert_same_generation, batch, config, generate, randomise
+
+pytestmark = pytest.mark.usefixtures("client")
+
+IMAGE_TOKEN = VOCABULARY
+
+
+def build(family, implementation):
+    if family == "gemma3":
+        text = config("gemma3_text", vocab_size=VOCABULARY + 1)
+        vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+        vision |= {"num_hidden_layers": 1, "image_size": 16, "patch_size": 8}
+        settings = {"image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": 4}
+    else:
+        rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+        text = config("qwen2_vl_text", vocab_size=VOCABULARY + 1, rope_parameters=rope)
+        vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 4, "patch_size": 4}
+        settings = {"image_token_id": IMAGE_TOKEN}
+    whole = AutoConfig.for_model(
+        family, text_config=text.to_dict(), vision_config=vision, **settings
+    )
+    return randomise(AutoModelForImageTextToText, whole, implementation)
+
+
+def with_image(*rows):
+    inputs = batch(*rows)
+    inputs["input_ids"][:, 3:7] = IMAGE_TOKEN
+    return inputs, (inputs["input_ids"] == IMAGE_TOKEN).long()
+
+
+@pytest.mark.parametrize("rows", [["xxxxxxxxx"], ["xxxxxxxxx", "..xxxxxxx"]], ids=len)
+def test_positions_on_several_axes_work_and_reveal_a_prompt_fed_again(rows):
+    model, eager = build("qwen2_vl", "attnd"), build("qwen2_vl", "eager")
+    inputs, types = with_image(*rows)
+    inputs["mm_token_type_ids"] = types
+    inputs["pixel_values"] = torch.randn(16 * len(rows), 96)
+    inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * len(rows))
+    with attnd.hf.Cache(model) as cache:
+        assert_same_generation(generate(model, inputs, cache=cache), generate(eager, inputs))
+        cache.crop(9 - cache.get_seq_length())
+        with pytest.raises(attnd.InvalidArgument, match="fed again"):
+            generate(model, inputs, cache=cache)
+
+
+def test_gemma3_works_on_text_though_its_window_comes_as_an_overlay():
+    model, eager = build("gemma3", "attnd"), build("gemma3", "eager")
+    inputs = batch("xxxxxxxxx", "..xxxxxxx")
+    inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    with attnd.hf.Cache(model) as cache:
+        assert_same_generation(generate(model, inputs, cache=cache), generate(eager, inputs))
+
+
+def test_gemma3_is_refused_an_image_whose_tokens_see_each_other():
+    model = build("gemma3", "attnd")
+    inputs, types = with_image("xxxxxxxxx")
+    inputs |= {"token_type_ids": types, "pixel_values": torch.randn(1, 3, 16, 16)}
+    with pytest.raises(attnd.Unsupported, match="bidirectional blocks"):
+        generate(model, inputs, cache=attnd.hf.Cache(model))

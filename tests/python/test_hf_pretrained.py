@@ -1,0 +1,61 @@
+"""Pretrained models say the same through the daemon as on their own attention."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import attnd.hf
+from tiny_models import assert_same_generation, generate
+
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROMPTS = [
+    "The lighthouse keeper climbed the stairs for the last time, and when he reached the top he",
+    "Water boils at",
+    "One, two, three, four, five,",
+]
+TOLERANCE = 2e-3  # GPT-2's logits are near 100
+EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def pretrained(request):
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(request.param, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{request.param} cannot be downloaded: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    return model, tokenizer
+
+
+@pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS], ids=["alone", "left-padded"])
+def test_greedy_tokens_equal_those_of_eager_attention(client, pretrained, prompts):
+    model, tokenizer = pretrained
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "pad_token_id": tokenizer.pad_token_id}
+    model.set_attn_implementation("eager")
+    expected = generate(model, inputs, **options)
+
+    model.set_attn_implementation("attnd")
+    with attnd.hf.Cache(model) as cache:
+        assert_same_generation(generate(model, inputs, cache=cache, **options), expected, TOLERANCE)
+        assert cache.stats().tokens == inputs["attention_mask"].sum() + 15 * len(prompts)
+
+
+def test_the_example_streams_text_and_reports_the_cache(pretrained, monkeypatch):
+    monkeypatch.delenv("ATTND_ADDRESS", raising=False)
+    monkeypatch.delenv("ATTND_SPAWN", raising=False)
+    model, _ = pretrained
+    arguments = ["--model", model.name_or_path, "--max-new-tokens", "8"]
+    arguments += ["--prompt", "The capital of France is Paris. The capital of France is"]
+    result = subprocess.run(
+        [sys.executable, EXAMPLE, *arguments], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Paris") >= 2
+    assert "tokens/s" in result.stdout
+    assert "pages" in result.stdout

@@ -1,0 +1,310 @@
+"""What attnd cannot compute as transformers would is refused by name."""
+
+import ast
+import copy
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForSeq2SeqLM
+from transformers.masking_utils import create_causal_mask
+
+import attnd
+import attnd.hf
+from attnd.hf._checks import UNSUPPORTED_OPTIONS
+from tiny_models import assert_close, assert_same_generation, batch, build, generate, twins
+
+pytestmark = pytest.mark.usefixtures("client")
+
+PACKED_POSITIONS = torch.tensor([[0, 1, 2, 0, 1, 2]])
+
+
+@pytest.fixture(params=["our cache", "their cache", "no cache"])
+def caching(request):
+    """For a model, the arguments that select each way of caching."""
+    return {
+        "our cache": lambda model: {"cache": attnd.hf.Cache(model)},
+        "their cache": lambda _: {"use_cache": True},
+        "no cache": lambda _: {"use_cache": False},
+    }[request.param]
+
+
+def refused(cause):
+    return pytest.raises(attnd.Unsupported, match=cause)
+
+
+def invalid(cause):
+    return pytest.raises(attnd.InvalidArgument, match=cause)
+
+
+# Options of the attention function
+
+
+@pytest.mark.parametrize(("family", "cause"), [("gemma2", "softcap"), ("gpt_oss", "sinks")])
+def test_softcap_and_sinks_are_refused(caching, family, cause):
+    model = build(family)
+    with refused(cause):
+        model(**batch("xxx"), **caching(model))
+
+
+def test_a_position_bias_is_refused():
+    model, inputs = build("t5", kind=AutoModelForSeq2SeqLM), batch("xxx")
+    with refused("position bias"):
+        model(**inputs, decoder_input_ids=inputs["input_ids"])
+
+
+def test_dropout_is_refused_only_where_it_would_apply(caching):
+    (model, eager), inputs = twins("llama", attention_dropout=0.1), batch("xxx")
+    assert_close(model(**inputs, **caching(model)).logits, eager(**inputs).logits)
+    with refused("dropout"):
+        model.train()(**inputs, **caching(model))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_output_attentions_is_refused(caching, family):
+    model = build(family)
+    with refused("output_attentions"):
+        model(**batch("xxx"), **caching(model), output_attentions=True)
+
+
+def test_every_option_that_a_model_passes_is_known():
+    """Fails when a release of transformers adds one, which would otherwise be ignored."""
+    honoured = {"query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal"}
+    checked = {"position_ids", "output_attentions", "sliding_window", *UNSUPPORTED_OPTIONS}
+    harmless = {"max_length_q", "max_length_k", "deterministic"}
+    passed = set()
+    for source in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+        text = source.read_text(encoding="utf-8")
+        for call in re.finditer(r"attention_interface\(\n.*?\n +\)(?!,)", text, re.DOTALL):
+            passed |= {each.arg for each in ast.parse(call[0]).body[0].value.keywords if each.arg}
+    assert {"scaling", "softcap"} <= passed
+    assert passed - honoured - checked - harmless == set()
+
+
+# Masks
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_custom_4d_mask_is_refused(caching, dtype):
+    model = build("llama")
+    with refused("custom 4-D"):
+        model(batch("xxx")["input_ids"], torch.ones(1, 1, 3, 3, dtype=dtype), **caching(model))
+
+
+@pytest.mark.parametrize("length", [6, 9], ids=["while decoding", "in the prompt"])
+def test_chunked_attention_is_refused_past_its_first_chunk(caching, length):
+    model = build("llama4_text")
+    with refused("chunked attention"):
+        generate(model, batch("x" * length), **caching(model))
+
+
+@pytest.mark.parametrize(
+    "overlay",
+    [
+        {"or_mask_function": lambda row, head, query, key: key < 3},
+        {"and_mask_function": lambda row, head, query, key: (key != 1) | (query != 5) | (row != 1)},
+        {"block_sequence_ids": torch.tensor([[-1] * 6, [-1, 0, 0, 0, -1, -1]])},
+    ],
+    ids=["or", "and", "blocks"],
+)
+def test_a_mask_with_an_overlay_is_refused(caching, overlay):
+    model, ids = build("llama"), batch("xxxxxx", "xxxxxx")["input_ids"]
+    mask = create_causal_mask(model.config, torch.empty(2, 6, 0), None, None, **overlay)
+    with refused("overlay"):
+        model(ids, mask, **caching(model))
+
+
+def test_an_overlay_that_changes_nothing_is_accepted(caching):
+    (model, eager), ids = twins("llama"), batch("xxxxxx")["input_ids"]
+    text_only = {"block_sequence_ids": torch.full((1, 6), -1)}
+    mask = create_causal_mask(model.config, torch.empty(1, 6, 0), None, None, **text_only)
+    assert_close(model(ids, mask, **caching(model)).logits, eager(ids).logits)
+
+
+def test_a_model_that_applies_the_mask_itself_is_refused():
+    with refused("computes with its attention mask"):
+        build("bloom")(**batch("xxx"))
+
+
+def test_a_hole_that_would_shift_a_sliding_window_is_refused(caching):
+    model = build("mistral")
+    with refused("holes"):
+        model(**batch("xx.xx"), **caching(model))
+
+
+def test_generating_after_right_padding_is_refused(caching):
+    model = build("llama")
+    with refused("right padding"):
+        generate(model, batch("xxxxx", "xxx.."), **caching(model))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 6)], ids=["no mask", "mask"])
+def test_packed_position_ids_are_refused(caching, family, mask):
+    model, ids = build(family), batch("xxxxxx")["input_ids"]
+    with refused("packed"):
+        model(ids, attention_mask=mask, position_ids=PACKED_POSITIONS, **caching(model))
+
+
+def test_packing_by_offsets_is_refused(caching):
+    model, offsets = build("llama"), torch.tensor([0, 3, 6])
+    with refused("packed"):
+        model(**batch("xxxxxx"), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **caching(model))
+
+
+def test_a_segment_id_mask_is_refused_with_our_cache_and_is_a_padding_mask_without():
+    (model, eager), ids = twins("llama"), batch("xxxxxx")["input_ids"]
+    segments = torch.tensor([[1, 1, 1, 2, 2, 2]])
+    assert_close(model(ids, segments).logits, eager(ids, segments).logits)
+    with refused("segment ids"):
+        model(ids, segments, cache=attnd.hf.Cache(model))
+
+
+@pytest.mark.parametrize("later", ["xxxx", "..xx", None], ids=["shown", "hidden", "no mask"])
+def test_the_padding_of_cached_tokens_cannot_change(later):
+    model, ids = build("llama"), batch("x")["input_ids"]
+    cache = attnd.hf.Cache(model)
+    model(**batch(".xx"), cache=cache)
+    with invalid("same padding"):
+        model(ids, later and batch(later)["attention_mask"], cache=cache)
+
+
+# Ways of generating
+
+
+def test_beam_search_is_refused():
+    model = build("llama")
+    with refused("beam search"):
+        generate(model, batch("xxx"), cache=attnd.hf.Cache(model), num_beams=2)
+
+
+def test_expanding_a_cached_batch_is_refused():
+    model, inputs = build("llama"), batch("xxxxx")
+    cache = attnd.hf.Cache(model)
+    model(inputs["input_ids"][:, :3], cache=cache)
+    with refused("num_return_sequences"):
+        generate(model, inputs, cache=cache, do_sample=True, num_return_sequences=2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt"])
+@pytest.mark.parametrize("rows", [("xxxxxx",), ("xxxxxx", "..xxxx")], ids=["alone", "padded"])
+@pytest.mark.parametrize("chunk", [None, 1, 4])
+@pytest.mark.parametrize("beyond", [0, 2])
+def test_a_cached_prompt_fed_again_is_refused_until_cropped(family, rows, chunk, beyond):
+    (model, eager), inputs = twins(family), batch(*rows)
+    cache = attnd.hf.Cache(model)
+    generate(model, inputs, cache=cache, max_new_tokens=1 + beyond)
+    with invalid("fed again"):
+        generate(model, inputs, cache=cache, prefill_chunk_size=chunk)
+    cache.crop(-1 - beyond)
+    actual = generate(model, inputs, cache=cache, prefill_chunk_size=chunk)
+    assert_same_generation(actual, generate(eager, inputs))
+
+
+def test_assisted_decoding_from_a_partly_cached_prompt_is_refused():
+    model, inputs = build("llama"), batch("xxxxxx")
+    cache = attnd.hf.Cache(model)
+    model(inputs["input_ids"][:, :3], cache=cache)
+    with invalid("assisted decoding"):
+        generate(model, inputs, cache=cache, prompt_lookup_num_tokens=3)
+
+
+# Models
+
+
+@pytest.mark.parametrize("other", ["eager", "sdpa"])
+def test_another_attention_implementation_is_refused(other):
+    with invalid("attn_implementation"):
+        attnd.hf.Cache(build("llama", other))
+
+    model = build("llama")
+    cache = attnd.hf.Cache(model)
+    model.set_attn_implementation(other)
+    with refused("attn_implementation"):
+        model(**batch("xxx"), cache=cache)
+    assert cache.get_seq_length() == 0
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "jetmoe", "diffllama"])
+def test_transforming_keys_or_values_after_update_is_refused(family):
+    model = build(family)
+    with refused("transforms them after"):
+        model(**batch("xxx"), cache=attnd.hf.Cache(model))
+
+
+def test_a_layer_that_ignores_what_update_returns_is_refused(monkeypatch):
+    model = build("llama")
+    cache = attnd.hf.Cache(model)
+    update = cache.update
+
+    def careless(key, value, layer, **_):
+        returned = update(key, value, layer)
+        return returned if layer == 0 else (key, value)
+
+    monkeypatch.setattr(cache, "update", careless)
+    with refused(r"layers \[1\] did not attend"):
+        model(**batch("xxx"), cache=cache)
+    assert cache.stats().tokens == 0
+
+
+def test_a_layer_run_twice_in_a_pass_is_refused():
+    model = build("llama")
+    model.model.layers[1] = model.model.layers[0]
+    with refused("layer 0 more often"):
+        model(**batch("xxx"), cache=attnd.hf.Cache(model))
+
+
+def test_a_window_that_only_transformers_cache_enforces_is_refused():
+    model = build("moshi")
+    with refused("sliding window of 4 is not in its mask"):
+        generate(model, batch("xx"), cache=attnd.hf.Cache(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("lfm2", {}, "layer 0 is conv"),
+        ("bart", {"kind": AutoModelForSeq2SeqLM}, "encoder-decoder"),
+        ("gpt2", {"add_cross_attention": True}, "encoder-decoder"),
+        ("bloom", {}, "position_ids"),
+    ],
+)
+def test_a_model_that_the_cache_cannot_serve_is_refused_at_once(family, settings, cause):
+    with refused(cause):
+        attnd.hf.Cache(build(family, **settings))
+
+
+@pytest.mark.parametrize("has_had_a_cache", [False, True])
+def test_a_cache_is_refused_by_another_model_of_the_same_shapes(has_had_a_cache):
+    cache, other = attnd.hf.Cache(build("llama")), build("llama")
+    if has_had_a_cache:
+        attnd.hf.Cache(other)
+    with invalid("another model"):
+        other(**batch("xxx"), cache=cache)
+
+
+# Operations on the cache
+
+
+@pytest.mark.parametrize(
+    ("operation", "cause"),
+    [
+        (copy.copy, "copied"),
+        (copy.deepcopy, "copied"),
+        (pickle.dumps, "pickled"),
+        (lambda cache: cache.batch_repeat_interleave(2), "repeat"),
+        (lambda cache: cache.batch_select_indices(torch.tensor([0])), "select"),
+    ],
+    ids=["copy", "deepcopy", "pickle", "repeat", "select"],
+)
+def test_copying_or_rearranging_a_cache_is_refused(operation, cause):
+    with refused(cause):
+        operation(attnd.hf.Cache(build("llama")))
+
+
+def test_cropping_to_a_length_is_refused():
+    with invalid("positive"):
+        attnd.hf.Cache(build("llama")).crop(3)
