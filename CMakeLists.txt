@@ -21,7 +21,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 add_compile_definitions(_GNU_SOURCE ATTND_VERSION="${PROJECT_VERSION}")
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wvla
                     -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
-                    $<$<C_COMPILER_ID:GNU>:-Wno-format-truncation>
+                   
                     $<$<BOOL:${ATTND_WERROR}>:-Werror>)
 if(ATTND_SANITIZE)
   add_compile_options(-fsanitize=${ATTND_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
@@ -49,4 +49,7 @@ endif()
 if(ATTND_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
+  if(NOT ATTND_ENGINE_ONLY)
+    add_subdirectory(bench)
+  endif()
 endif()

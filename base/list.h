@@ -12,9 +12,11 @@ typedef struct list {
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
 // Visits each link. The body may remove the link that it is visiting.
+// NOLINTBEGIN(bugprone-macro-parentheses): `link` is a name being declared
 #define LIST_EACH(link, head)                                                   \
     for (list *link = (head)->next, *link##_after = link->next; link != (head); \
          link = link##_after, link##_after = link->next)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static inline void list_init(list *head)
 {

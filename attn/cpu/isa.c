@@ -44,11 +44,12 @@ const char *cpu_isa(int index)
 const cpu_kernels *cpu_kernels_find(const char *isa, fault *why)
 {
     char choices[64] = "auto";
-    for (int index = 0; cpu_isa(index); index++) {
-        if (strcmp(isa, "auto") == 0 || strcmp(isa, cpu_isa(index)) == 0)
-            return usable_kernels(index);
+    const cpu_kernels *kernels;
+    for (int index = 0; (kernels = usable_kernels(index)); index++) {
+        if (strcmp(isa, "auto") == 0 || strcmp(isa, kernels->name) == 0)
+            return kernels;
         size_t used = strlen(choices);
-        snprintf(choices + used, sizeof choices - used, ", %s", cpu_isa(index));
+        snprintf(choices + used, sizeof choices - used, ", %s", kernels->name);
     }
     fault_set(why, FAULT_UNSUPPORTED, "this CPU has no '%s' kernels; the choices here are %s", isa,
               choices);

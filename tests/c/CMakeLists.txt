@@ -1,0 +1,25 @@
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+
+add_library(test_support STATIC support.c)
+target_link_libraries(test_support PUBLIC attn PkgConfig::cmocka)
+
+function(add_c_test name)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_support ${ARGN})
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+add_c_test(dtype)
+add_c_test(validate)
+add_c_test(plan)
+add_c_test(cache)
+add_c_test(forward)
+add_c_test(paged)
+
+if(NOT ATTND_ENGINE_ONLY)
+  add_c_test(host server)
+  add_c_test(client libattnd)
+  add_dependencies(test_client attnd)
+  target_compile_definitions(test_client PRIVATE ATTND_COMMAND="$<TARGET_FILE:attnd>")
+endif()

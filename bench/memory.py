@@ -1,0 +1,55 @@
+"""How the daemon's memory grows with the tokens of one causal sequence."""
+
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import attnd
+from attnd._library import NATIVE
+
+LENGTHS = (2048, 4096, 8192, 16384, 32768)
+HEADS, KV_HEADS, DIM = 2, 1, 128
+
+
+def _packed(_client: attnd.Client, q: torch.Tensor, kv: torch.Tensor) -> None:
+    attnd.flash_attn_func(q[None], kv[None], kv[None], causal=True)
+
+
+def _paged(client: attnd.Client, q: torch.Tensor, kv: torch.Tensor) -> None:
+    cache = client.cache("bench", layers=1, kv_heads=KV_HEADS, head_dim=DIM, dtype=q.dtype)
+    with cache.step([cache.sequence()], [len(q)]) as step:
+        step.attend(0, q, kv, kv)
+
+
+CALLS = {"packed": _packed, "paged": _paged}
+
+
+def peak_bytes(
+    call: Callable[[attnd.Client, torch.Tensor, torch.Tensor], None], tokens: int
+) -> int:
+    """What one call adds to a fresh daemon's peak resident memory, shared tensors included."""
+    command = [NATIVE / "attnd", "serve", "--lifeline", "--log-level=warning"]
+    with subprocess.Popen(
+        [*command, "--listen", f"unix:@attnd-bench-{os.getpid()}"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as daemon:
+        assert daemon.stdout
+        with attnd.connect(daemon.stdout.readline().split()[-1]) as client:
+            attnd.set_default_client(client)
+            before = _peak_of(daemon.pid)
+            q, kv = (torch.randn(tokens, count, DIM).bfloat16() for count in (HEADS, KV_HEADS))
+            call(client, q, kv)
+            attnd.set_default_client(None)
+            return _peak_of(daemon.pid) - before
+
+
+def _peak_of(pid: int) -> int:
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    assert found
+    return int(found[1]) * 1024

@@ -1,0 +1,108 @@
+// The planner.
+#include <stdlib.h>
+
+#include "attn/plan.h"
+#include "tests/c/support.h"
+
+static attn_batch batch_of(attn_sequence *sequences, int64_t count, int64_t group)
+{
+    for (int64_t i = 0; i < count; i++)
+        sequences[i].position = sequences[i].keys - sequences[i].queries;
+    return (attn_batch){.heads = group,
+                        .kv = {.heads = 1},
+                        .options = {.left = ATTN_UNLIMITED},
+                        .sequences = sequences,
+                        .count = count};
+}
+
+static attn_plan plan_for(const attn_batch *batch, int64_t workers, int64_t max_states)
+{
+    attn_plan plan = {0};
+    attn_plan_limits limits = {
+        .workers = workers, .max_tile_rows = 96, .min_tile_rows = 12, .max_states = max_states};
+    assert_succeeds(attn_plan_build(&plan, batch, &limits, &why));
+    return plan;
+}
+
+static void assert_row_covered_once(const attn_batch *batch, const attn_plan *plan,
+                                    const attn_sequence *sequence, int64_t row)
+{
+    attn_span visible = attn_visible_keys(batch, sequence, row / batch->heads);
+    int64_t keys = 0;
+    int64_t first_parts = 0;
+    for (const attn_work *work = plan->items; work < plan->items + plan->count; work++) {
+        if (work->sequence == sequence && row >= work->rows.begin && row < work->rows.end) {
+            keys += attn_span_length(attn_span_clip(visible, work->keys));
+            first_parts += work->part == 0;
+        }
+    }
+    assert_int_equal(keys, attn_span_length(visible));
+    assert_int_equal(first_parts, 1);
+}
+
+static void every_row_meets_each_of_its_keys_once_heaviest_first(void **state)
+{
+    (void)state;
+    for (uint64_t seed = 0; seed < 200; seed++) {
+        random_seed(seed);
+        attn_sequence sequences[4];
+        for (int i = 0; i < COUNT_OF(sequences); i++)
+            sequences[i] = (attn_sequence){.queries = RANDOM_OF(0, 1, 7, 100),
+                                           .keys = RANDOM_OF(0, 50, 1024, 1025, 9000)};
+        attn_batch batch = batch_of(sequences, COUNT_OF(sequences), RANDOM_OF(1, 3, 8));
+        batch.options = (attn_options){.left = RANDOM_OF(0, 1500, ATTN_UNLIMITED),
+                                       .right = RANDOM_OF(0, 9, ATTN_UNLIMITED)};
+        int64_t max_states = RANDOM_OF(0, 100, 100000);
+        attn_plan plan = plan_for(&batch, RANDOM_OF(1, 2, 64), max_states);
+
+        assert_in_range(plan.states, 0, max_states);
+        for (int64_t i = 1; i < plan.count; i++)
+            assert_true(plan.items[i - 1].cost >= plan.items[i].cost);
+        for (int i = 0; i < COUNT_OF(sequences); i++)
+            for (int64_t row = 0; row < sequences[i].queries * batch.heads; row++)
+                assert_row_covered_once(&batch, &plan, &sequences[i], row);
+        attn_plan_free(&plan);
+    }
+}
+
+static void one_long_decode_is_split_at_fixed_keys_for_many_workers(void **state)
+{
+    (void)state;
+    attn_sequence sequence = {.queries = 1, .keys = 100000};
+    attn_batch batch = batch_of(&sequence, 1, 4);
+    batch.options.left = 64000;
+    attn_plan plan = plan_for(&batch, 16, 100000);
+    assert_int_equal(plan.count, 63);
+    for (const attn_work *work = plan.items; work < plan.items + plan.count; work++)
+        assert_int_equal(work->keys.begin, work->part ? (35 + work->part) * 1024 : 35999);
+    attn_plan_free(&plan);
+
+    plan = plan_for(&batch, 1, 100000);
+    assert_int_equal(plan.count, 1);
+    attn_plan_free(&plan);
+}
+
+static void a_plan_grows_with_the_tokens_not_with_batch_times_longest(void **state)
+{
+    (void)state;
+    enum { COUNT = 12289 };
+    attn_sequence *sequences = calloc(COUNT, sizeof *sequences);
+    require(sequences);
+    for (int i = 0; i < COUNT; i++)
+        sequences[i].queries = sequences[i].keys = i ? 1 + i % 15 : 4096;
+    attn_batch batch = batch_of(sequences, COUNT, 1);
+    attn_plan plan = plan_for(&batch, 8, 100000);
+    assert_in_range(plan.count, COUNT, COUNT + 4096 / 12);
+    attn_plan_free(&plan);
+    free(sequences);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_row_meets_each_of_its_keys_once_heaviest_first),
+        cmocka_unit_test(one_long_decode_is_split_at_fixed_keys_for_many_workers),
+        cmocka_unit_test(a_plan_grows_with_the_tokens_not_with_batch_times_longest),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
