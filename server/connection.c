@@ -1,6 +1,7 @@
 #include "server/connection.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -122,6 +123,15 @@ void connection_drain(session *client)
 void connection_abandon(session *client)
 {
     close_now(connection_of(client));
+}
+
+void connection_check_alive(session *client)
+{
+    connection *c = connection_of(client);
+    struct pollfd end = {.events = POLLRDHUP};
+    if (c->state == OPEN && !c->reading && uv_fileno(&c->handle, &end.fd) == 0 &&
+        poll(&end, 1, 0) > 0)
+        close_now(c);
 }
 
 // ---- Writing ----
@@ -360,15 +370,13 @@ static bool check_peer(const connection *c, fault *why)
                 peer.uid);
 }
 
-void connection_accept(uv_stream_t *listener, service *shared, void (*ended)(service *shared))
+bool connection_accept(uv_stream_t *listener, service *shared, void (*ended)(service *shared))
 {
     static const session_transport transport = {send_reply, on_job_finished};
     fault why;
     connection *c = allocate(1, sizeof *c, "a connection", &why);
-    if (!c) {
-        log_event(LOG_ERROR, "%s", why.message);
-        return;
-    }
+    if (!c)
+        return false;
     bool is_unix = listener->type == UV_NAMED_PIPE;
     if (is_unix)
         uv_pipe_init(listener->loop, &c->pipe, /* receives descriptors */ 1);
@@ -384,4 +392,5 @@ void connection_accept(uv_stream_t *listener, service *shared, void (*ended)(ser
         hang_up(c, &why);
     else
         advance(c);
+    return true;
 }

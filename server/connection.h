@@ -8,7 +8,12 @@
 #include "server/session.h"
 
 // Accepts the connection that waits on `listener`. Calls `ended` after it has been freed.
-void connection_accept(uv_stream_t *listener, service *shared, void (*ended)(service *shared));
+// False, with the connection still waiting, if there is no memory for it.
+bool connection_accept(uv_stream_t *listener, service *shared, void (*ended)(service *shared));
+
+// Closes the session's connection if its client has gone unheard. While a request waits for a job
+// nothing is read, not even the end of the stream, so call this now and then.
+void connection_check_alive(session *client);
 
 // For stopping: closes the session's connection once its jobs are answered, or else at once.
 void connection_drain(session *client);

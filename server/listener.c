@@ -54,6 +54,15 @@ static bool clear_stale(const endpoint *where, fault *why)
     return true;
 }
 
+// Linux gives the file the socket's own mode, less the umask. So it is never open to others.
+static int bind_unmasked(int descriptor, const endpoint *where)
+{
+    mode_t mask = umask(0);
+    int status = bind(descriptor, (const struct sockaddr *)&where->socket, where->length);
+    umask(mask);
+    return status;
+}
+
 static bool bind_and_listen(listener *l, fault *why)
 {
     endpoint *where = &l->where;
@@ -61,12 +70,11 @@ static bool bind_and_listen(listener *l, fault *why)
     bool is_unix = name->sa_family == AF_UNIX;
     l->descriptor = socket(name->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     int on = 1;
-    // Linux gives the file the socket's own mode, so it is never open to others.
     bool ok =
         l->descriptor >= 0 &&
         (is_unix ? fchmod(l->descriptor, S_IRUSR | S_IWUSR)
                  : setsockopt(l->descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on)) == 0 &&
-        bind(l->descriptor, name, where->length) == 0 && listen(l->descriptor, SOMAXCONN) == 0 &&
+        bind_unmasked(l->descriptor, where) == 0 && listen(l->descriptor, SOMAXCONN) == 0 &&
         (is_unix || getsockname(l->descriptor, name, &where->length) == 0) &&
         (!path_of(where) || lstat(path_of(where), &l->file) == 0);
     if (!ok) {

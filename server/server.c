@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -11,12 +12,16 @@
 
 // How long running jobs and unread replies may hold up a stop.
 #define GRACE_MS 5000
+#define ROLL_CALL_MS 500
 
 static const int stop_signals[] = {SIGTERM, SIGINT};
 
 typedef struct {
     listener socket;
     union uv_any_handle uv;
+    // To turn a client away without allocating.
+    uv_pipe_t spare;
+    bool spare_in_use, client_waits;
 } entrance;
 
 typedef struct {
@@ -26,7 +31,7 @@ typedef struct {
     int entrance_count;
     uv_signal_t signals[COUNT_OF(stop_signals)];
     uv_pipe_t lifeline;
-    uv_timer_t grace;
+    uv_timer_t grace, roll_call;
 } server;
 
 static void stop_if_idle(service *shared)
@@ -41,6 +46,13 @@ static void abandon_clients(uv_timer_t *grace)
     log_event(LOG_WARNING, "cancelling what is left");
     LIST_EACH (link, &s->service.sessions)
         connection_abandon(CONTAINER_OF(link, session, link));
+}
+
+static void call_the_roll(uv_timer_t *timer)
+{
+    server *s = timer->loop->data;
+    LIST_EACH (link, &s->service.sessions)
+        connection_check_alive(CONTAINER_OF(link, session, link));
 }
 
 static void close_entrances(server *s)
@@ -73,13 +85,37 @@ static void on_signal(uv_signal_t *handle, int number)
     begin_stopping(s, number == SIGTERM ? "SIGTERM" : "SIGINT");
 }
 
+static void on_connection(uv_stream_t *stream, int status);
+
+static void on_turned_away(uv_handle_t *spare)
+{
+    entrance *e = CONTAINER_OF(spare, entrance, spare);
+    bool client_waits = e->client_waits;
+    e->spare_in_use = e->client_waits = false;
+    if (client_waits && !uv_is_closing(&e->uv.handle))
+        on_connection(&e->uv.stream, 0);
+}
+
+// libuv hears no other client on a listener until the one that waits there has been accepted.
+static void turn_away(entrance *e)
+{
+    e->client_waits = e->spare_in_use;
+    if (e->spare_in_use)
+        return;
+    log_event(LOG_WARNING, "turned a client away: out of memory");
+    e->spare_in_use = true;
+    uv_pipe_init(e->uv.handle.loop, &e->spare, 0);
+    uv_accept(&e->uv.stream, (uv_stream_t *)&e->spare);
+    uv_close((uv_handle_t *)&e->spare, on_turned_away);
+}
+
 static void on_connection(uv_stream_t *stream, int status)
 {
     server *s = stream->loop->data;
-    if (status == 0)
-        connection_accept(stream, &s->service, stop_if_idle);
-    else
+    if (status != 0)
         log_event(LOG_WARNING, "cannot accept a client: %s", uv_strerror(status));
+    else if (!connection_accept(stream, &s->service, stop_if_idle))
+        turn_away(CONTAINER_OF(stream, entrance, uv));
 }
 
 static void on_lifeline_allocate(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
@@ -140,6 +176,8 @@ static bool open_entrance(server *s, const char *address, fault *why)
 static bool start(server *s, const settings *chosen, fault *why)
 {
     uv_timer_init(&s->loop, &s->grace);
+    uv_timer_init(&s->loop, &s->roll_call);
+    uv_timer_start(&s->roll_call, call_the_roll, ROLL_CALL_MS, ROLL_CALL_MS);
     for (int i = 0; i < COUNT_OF(stop_signals); i++)
         if (!check_uv(uv_signal_init(&s->loop, &s->signals[i]), "watch signals", why) ||
             !check_uv(uv_signal_start(&s->signals[i], on_signal, stop_signals[i]), "watch signals",
@@ -209,8 +247,20 @@ static void allow_many_clients(void)
     }
 }
 
+// A closed standard stream would lend its number to a socket, and the log would be written there.
+static void fill_standard_streams(void)
+{
+    int descriptor;
+    do
+        descriptor = open("/dev/null", O_RDWR);
+    while (descriptor >= 0 && descriptor <= STDERR_FILENO);
+    if (descriptor >= 0)
+        close(descriptor);
+}
+
 bool server_run(const settings *chosen, fault *why)
 {
+    fill_standard_streams();
     log_set_level(chosen->log_level);
     signal(SIGPIPE, SIG_IGN);
     allow_many_clients();

@@ -162,9 +162,11 @@ bool settings_load(settings *result, int count, char **arguments, fault *why)
         if (!row)
             return INVALID(why, "unknown option '%s'; see `attnd serve --help`", flag);
         const char *equals = strchr(flag, '=');
-        if (!equals && row->value_name && i + 1 == count)
-            return INVALID(why, "%s needs a value", flag);
-        const char *text = equals ? equals + 1 : row->value_name ? arguments[++i] : "true";
+        const char *text = equals ? equals + 1 : "true";
+        if (!equals && row->value_name)
+            text = ++i < count ? arguments[i] : "";
+        if (!*text)
+            return INVALID(why, "--%s needs a value", row->name);
         if (!apply(result, row, flag, text, why))
             return false;
         flagged[row - table] = true;
