@@ -8,6 +8,7 @@
 #define HANDSHAKE_SECONDS 10
 // The daemon enforces deadlines, and knows what has been done. We step in only if it is silent.
 #define DEADLINE_GRACE_NS (250 * NS_PER_MS)
+#define FLUSH_MS 1000
 
 static attnd_call *allocate_call(attnd_client *client, fault *why)
 {
@@ -205,10 +206,15 @@ attnd_code call_submit(attnd_call *call, Attnd__Request *request, attnd_call **a
     return code;
 }
 
-static void sleep_until(attnd_client *client, int64_t until_ns)
+// Returns when something may have happened, and false if the time is up.
+static bool await_progress(attnd_client *client, int64_t until_ns)
 {
     struct timespec until = {until_ns / NS_PER_S, until_ns % NS_PER_S};
-    pthread_cond_timedwait(&client->progress, &client->lock, &until);
+    if (client->polling)
+        pthread_cond_timedwait(&client->progress, &client->lock, &until);
+    else
+        stream_poll(client, until_ns);
+    return until_ns == NO_DEADLINE || clock_now_ns() < until_ns;
 }
 
 attnd_code attnd_wait(attnd_call *call, int timeout_ms)
@@ -223,17 +229,11 @@ attnd_code attnd_wait(attnd_call *call, int timeout_ms)
     until = min64(until, call->deadline_ns);
 
     pthread_mutex_lock(&client->lock);
-    while (!call->done) {
-        if (client->polling)
-            sleep_until(client, until);
-        else
-            stream_poll(client, until);
-        if (until != NO_DEADLINE && clock_now_ns() >= until)
-            break;
-    }
+    while (!call->done && await_progress(client, until))
+        ;
     if (!call->done && until == call->deadline_ns) {
         fault_set(&call->outcome, FAULT_DEADLINE_EXCEEDED, "the daemon did not answer within %g s",
-                  client->timeout ? client->timeout : HANDSHAKE_SECONDS);
+                  client->timeout > 0 ? client->timeout : HANDSHAKE_SECONDS);
         give_up(call);
     }
     bool done = call->done;
@@ -244,12 +244,27 @@ attnd_code attnd_wait(attnd_call *call, int timeout_ms)
     return call->outcome.code == FAULT_NONE ? ATTND_OK : report(&call->outcome);
 }
 
+// Other clients may need what this call gives back, and its caller may never wait again. So it must
+// be sent now, and the replies that would hold the daemon up must be read. If the socket is full,
+// only the first call in line waits for room: a frozen daemon costs that wait once.
+static void flush(attnd_call *call)
+{
+    attnd_client *client = call->client;
+    int64_t until = clock_after(FLUSH_MS, NS_PER_MS);
+    while (client->unsent.next == &call->link && await_progress(client, until))
+        ;
+    if (!client->polling)
+        stream_receive(client);
+}
+
 void attnd_call_free(attnd_call *call)
 {
     if (!call || call->client->inherited)
         return;
     attnd_client *client = call->client;
     pthread_mutex_lock(&client->lock);
+    if (call->must_arrive)
+        flush(call);
     if (list_empty(&call->link)) {
         free(call);
     } else {

@@ -85,7 +85,7 @@ static bool open_socket(attnd_client *client, const char *address, fault *why)
         return false;
     for (int i = 0; i < found.count && client->socket < 0; i++)
         client->socket =
-            connect_to(&found.at[i], client->timeout ? client->timeout : CONNECT_SECONDS);
+            connect_to(&found.at[i], client->timeout > 0 ? client->timeout : CONNECT_SECONDS);
     if (client->socket < 0)
         return FAIL_ERRNO(why, errno == EACCES ? FAULT_PERMISSION_DENIED : FAULT_UNAVAILABLE,
                           "cannot reach a daemon at %s", address);

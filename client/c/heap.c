@@ -71,12 +71,14 @@ static bool is_usable(const heap_region *region)
     return region->heap && !is_forked(region) && region->refusal.code == FAULT_NONE;
 }
 
-static heap_block *create_block(heap_region *region, char *begin, char *end, list *before,
+static heap_block *create_block(heap_region *region, char *begin, int64_t bytes, list *before,
                                 fault *why)
 {
     heap_block *block = allocate(1, sizeof *block, "a block", why);
     if (block) {
-        *block = (heap_block){.region = region, .begin = begin, .end = end};
+        block->region = region;
+        block->begin = begin;
+        block->end = begin + bytes;
         list_append(before, &block->link);
         list_append(&region->heap->free_blocks, &block->free_link);
     }
@@ -159,8 +161,7 @@ static heap_block *grow(heap *h, int64_t bytes, fault *why)
     list_append(&h->regions, &region->link);
     if (h->shared)
         list_append(&h->news, &region->news_link);
-    return create_block(region, region->memory, region->memory + region->bytes, &region->blocks,
-                        why);
+    return create_block(region, region->memory, region->bytes, &region->blocks, why);
 }
 
 // The best fit, which leaves the untouched end of a region for last.
@@ -185,7 +186,8 @@ static heap_block *take(heap *h, int64_t bytes, fault *why)
         return NULL;
     heap_region *region = block->region;
     if (size_of(block) > bytes) {
-        if (!create_block(region, block->begin + bytes, block->end, block->link.next, why))
+        if (!create_block(region, block->begin + bytes, size_of(block) - bytes, block->link.next,
+                          why))
             return NULL;
         block->end = block->begin + bytes;
     }

@@ -49,7 +49,7 @@ typedef struct {
 bool heap_take_news(heap *h, heap_news *news);
 
 // Records that the daemon did not take a region. Nothing more is allocated there.
-void heap_refuse(heap *h, uint64_t region, const fault *why);
+void heap_refuse(heap *h, uint64_t id, const fault *why);
 // Whether the block's region was refused, and if so why.
 bool heap_refusal(const heap_block *block, fault *why);
 

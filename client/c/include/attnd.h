@@ -75,7 +75,8 @@ ATTND_API attnd_code attnd_wait(attnd_call *call, int timeout_ms);
 /* Accepts NULL. Freeing a call that is not done gives it up: attention is cancelled, a sequence or
  * step that it opens is ended, and any other request takes effect unobserved. Its results are not
  * written, except that the daemon may still write to an output in attnd_alloc memory. Such memory
- * can be freed at once all the same. A call that passes its deadline is given up likewise. */
+ * can be freed at once all the same. A call that passes its deadline is given up likewise.
+ * It never waits for a reply, but may wait up to a second for room to send a close or an abort. */
 ATTND_API void attnd_call_free(attnd_call *call);
 
 /* ---- Clients ---- */

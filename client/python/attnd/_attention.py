@@ -69,6 +69,6 @@ class _ForwardOnly(torch.autograd.Function):
 def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Result:
     """Runs `compute`. Backpropagating through its result raises, rather than losing gradients."""
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        result: Result = _ForwardOnly.apply(compute, *inputs)  # type: ignore[no-untyped-call]
+        result: Result = _ForwardOnly.apply(compute, *inputs)
         return result
     return compute()

@@ -11,8 +11,8 @@ class Connection:
 
     def __init__(self, address: str, timeout: float | None) -> None:
         self._handle = ctypes.c_void_p()
-        if timeout is not None and not timeout > 0:
-            raise InvalidArgument(f"timeout is {timeout}; it must be positive, or None")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise InvalidArgument(f"timeout is {timeout!r}; it must be positive, or None")
         options = lib.Options(timeout=timeout or 0)
         lib.run(
             lib.connect,

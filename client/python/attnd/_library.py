@@ -158,4 +158,7 @@ def text(name: str, value: object) -> bytes:
     """Checks a string on its way to C, which would silently cut it at a NUL."""
     if not isinstance(value, str) or "\0" in value:
         raise InvalidArgument(f"{name} is {value!r}; it must be a string without NUL")
-    return value.encode(errors="surrogateescape")
+    try:
+        return value.encode(errors="surrogateescape")  # as a path may need
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"{name} is {value!r}; it must be valid Unicode") from None
