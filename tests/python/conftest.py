@@ -1,15 +1,20 @@
 import contextlib
 import os
+import platform
 
 import pytest
 import torch
 
-import attnd
-from daemons import Daemon
+pytest.register_assert_rewrite("daemons", "oracle", "wire", "workloads")
+
+import attnd  # noqa: E402
+from daemons import Daemon, run_attnd  # noqa: E402
 
 # The tests talk only to daemons that they start, with settings that they choose.
 for name in [name for name in os.environ if name.startswith("ATTND_")]:
     del os.environ[name]
+
+VECTOR_KERNELS = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"]}[platform.machine()]
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +30,27 @@ def daemon(tmp_path_factory):
 
 @pytest.fixture
 def start_daemon(tmp_path_factory):
-    """Starts a daemon of the test's own, with the given flags."""
+    """Starts a daemon of the test's own, with the given flags and arguments for Popen."""
     with contextlib.ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(Daemon(tmp_path_factory.mktemp("attnd"), *flags))
+
+        def start(*flags, folder=None, **popen):
+            folder = folder or tmp_path_factory.mktemp("attnd")
+            return stack.enter_context(Daemon(folder, *flags, **popen))
+
+        yield start
+
+
+@pytest.fixture(scope="session", params=[*VECTOR_KERNELS, "portable"])
+def isa_daemon(request, tmp_path_factory):
+    """Runs a test on each instruction set that this CPU has."""
+    folder = tmp_path_factory.mktemp("attnd")
+    refusal = run_attnd("serve", "--listen", f"unix:{folder}/unused", "--isa", "?").stderr
+    assert "portable" in refusal  # it lists the choices
+    if request.param not in refusal:
+        pytest.skip(f"this CPU does not run the {request.param} kernels")
+    with Daemon(folder, "--isa", request.param, "--threads", "3") as running:
+        assert running.device()["kernels"] == request.param
+        yield running
 
 
 @pytest.fixture
@@ -53,3 +76,12 @@ def client(daemon, use):
 def any_client(request, daemon, use):
     """Runs a test over both transports."""
     return use(getattr(daemon, request.param))
+
+
+@pytest.fixture(params=["unix", "tcp"])
+def every_path(request, isa_daemon, use):
+    """Runs a test on each instruction set, over both transports."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the oracle's are small tensors, and idle threads of torch's spin
+    yield use(getattr(isa_daemon, request.param))
+    torch.set_num_threads(threads)

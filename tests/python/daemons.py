@@ -1,30 +1,65 @@
-"""Real daemons for the tests."""
+"""Real daemons, and other processes, for the tests."""
 
+import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
+import pytest
+import torch
+
+import attnd
 from attnd._library import NATIVE
 
+ROOT = Path(__file__).parents[2]
 # Point this at a sanitizer build to run the Python tests against that.
 ATTND = os.environ.get("ATTND_TEST_DAEMON", str(NATIVE / "attnd"))
+# How long to wait for what should happen at once. It only keeps a failure from being a hang.
+PATIENCE = 60
+
+needs_plain_allocator = pytest.mark.skipif(
+    "ATTND_TEST_DAEMON" in os.environ, reason="a sanitizer build has an allocator of its own"
+)
 
 
 class Daemon:
     """`attnd serve` on a Unix socket in `folder` and on a loopback port."""
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *flags, **popen):
         self.path = folder / "attnd.sock"
         listen = ["--listen", f"unix:{self.path}", "--listen", "tcp:127.0.0.1:0"]
         self.process = subprocess.Popen(
-            [ATTND, "serve", "--lifeline", *listen, *options],
+            [ATTND, "serve", "--lifeline", *listen, *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            **popen,
         )
         self.unix, self.tcp = (self.process.stdout.readline().split()[-1] for _ in range(2))
         self.killed = False
+
+    def status(self):
+        """It counts the client that asks."""
+        with attnd.connect(self.unix, timeout=PATIENCE) as client:
+            return client.status()
+
+    def device(self):
+        return self.status()["devices"][0]
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.killed = True
@@ -35,14 +70,56 @@ class Daemon:
         return self
 
     def __exit__(self, *_):
-        self.process.send_signal(signal.SIGCONT)
-        self.process.communicate(timeout=30)
+        try:
+            self.process.communicate(timeout=PATIENCE)
+        finally:
+            self.process.kill()
         assert self.killed or self.process.returncode == 0
 
 
-def eventually(condition, seconds=20):
+def run_attnd(*arguments, **variables):
+    """Runs the command to its end."""
+    return subprocess.run(
+        [ATTND, *arguments],
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def eventually(condition):
     """Waits for something that another process is about to do."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def memory_bytes(pid, kind):
+    """A figure from /proc/PID/status, such as RssAnon or RssShmem."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"\n{kind}:")[2].split()[0]) * 1024
+
+
+FORK = multiprocessing.get_context("fork")
+
+
+@contextlib.contextmanager
+def forked(work, exit_code=0):
+    """Runs `work` in a forked child while the block runs, and checks how the child ends."""
+
+    def main():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        work()
+
+    child = FORK.Process(target=main)
+    child.start()
+    try:
+        yield child
+        child.join(PATIENCE)
+        assert child.exitcode == exit_code
+    finally:
+        child.kill()
+        child.join()
