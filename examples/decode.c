@@ -10,12 +10,16 @@
 
 enum { LAYERS = 2, HEADS = 4, KV_HEADS = 2, DIM = 64, PROMPT = 20, DECODED = 3 };
 
+static void fail(void)
+{
+    fprintf(stderr, "decode: %s\n", attnd_last_error()->message);
+    exit(EXIT_FAILURE);
+}
+
 static void check(attnd_code code)
 {
-    if (code != ATTND_OK) {
-        fprintf(stderr, "decode: %s\n", attnd_last_error()->message);
-        exit(EXIT_FAILURE);
-    }
+    if (code != ATTND_OK)
+        fail();
 }
 
 // Any memory will do, but the daemon works on attnd_alloc's without a copy.
@@ -23,7 +27,7 @@ static attnd_tensor new_tensor(attnd_client *client, int64_t tokens, int64_t hea
 {
     void *data = attnd_alloc(client, (size_t)(tokens * heads * DIM) * sizeof(float));
     if (!data)
-        check(attnd_last_error()->code);
+        fail();
     return attnd_packed(data, ATTND_FLOAT32, tokens, heads, DIM);
 }
 
