@@ -1,14 +1,14 @@
 # libattn, the engine.
 add_library(attn STATIC
-  plan.c reference.c tensor.c validate.c
+  batch.c forensics.c plan.c reference.c tensor.c validate.c
   cache/cache.c cache/pool.c cache/sequence.c cache/step.c
-  cpu/append.c cpu/backend.c cpu/isa.c cpu/team.c)
+  cpu/backend.c cpu/isa.c cpu/pages.c cpu/team.c cpu/workspace.c)
 target_link_libraries(attn PUBLIC base)
 
 # The kernels, once for each instruction set. Only these files get its flags, so the rest of the
 # program runs on any CPU.
 function(add_cpu_kernels isa)
-  add_library(kernels_${isa} OBJECT cpu/forward.c)
+  add_library(kernels_${isa} OBJECT cpu/kernel/kernels.c)
   target_compile_definitions(kernels_${isa} PRIVATE
     ISA_${isa} ISA_NAME="${isa}" ISA_KERNELS=cpu_kernels_${isa})
   target_compile_options(kernels_${isa} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})

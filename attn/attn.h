@@ -2,7 +2,7 @@
 //
 // Dense, packed and paged calls all become an array of sequences and one set of options. Each
 // sequence carries its own addresses, so sequences from different buffers can share a batch.
-// Batches come only from validate.h and cache/step.h; everything downstream trusts them.
+// Batches come only from batch.h and cache/step.h; everything downstream trusts them.
 #pragma once
 
 #include <stdbool.h>
@@ -42,16 +42,34 @@ typedef struct {
     int64_t first;
 } attn_page_table;
 
+// What a forward pass saves for the backward one: for each row, this many floats and then its
+// output, unrounded and before dropout's rescaling. The largest score and the sum stay apart because
+// at scores of 1e8 their log-sum-exp has lost the sum. A row that saw no key has the sum 0.
+enum { ATTN_SAVED_MAX, ATTN_SAVED_SUM, ATTN_SAVED_OUT };
+
+// In the optional tensors `data` is NULL if they are absent. A broadcast axis has the stride 0.
 typedef struct {
     int64_t queries, keys;
     int64_t position; // of the first query among the keys; negative if it precedes them all
+    int64_t index;    // in the caller's batch, for dropout and reports
     attn_rows q;      // [queries, heads, head_dim]
     attn_rows out;    // [queries, heads, v_head_dim]
-    attn_rows lse;    // [queries, heads], fp32; data is NULL if it is not wanted
-    // Unpaged: the keys and values, [keys, kv_heads, dim].
-    // Paged: the new tokens that `append` stores from `position` on, [queries, kv_heads, dim].
+    attn_rows lse;    // [queries, heads], fp32; optional
+    attn_rows saved;  // [queries, heads, ATTN_SAVED_OUT + v_head_dim], fp32; optional in forward
+
+    // The keys and values, [keys, kv_heads, dim]; but see the two kinds of pages.
     attn_rows k, v;
+    // A cache's pages. k and v are then the new tokens, which `append` stores from `position` on.
     attn_page_table table;
+    // The caller's pages. k and v are then page 0, and key j is in slot first_slot + j of these.
+    const int64_t *page_ids;
+    int64_t first_slot;
+
+    attn_rows mask, bias;    // [queries, heads, keys]; optional
+    attn_rows slopes, sinks; // [queries, heads], fp32; optional
+
+    // Backward only, shaped like what they are the gradients of. d_lse is optional.
+    attn_rows d_out, d_lse, dq, dk, dv;
 } attn_sequence;
 
 // What one layer keeps per token.
@@ -64,22 +82,77 @@ typedef struct {
     float scale;
     // A query at position p sees keys p - left to p + right. Causal means right = 0.
     int64_t left, right;
+    float softcap; // 0 for none
+    float dropout; // the chance that a weight is dropped
+    uint64_t seed;
 } attn_options;
 
+// [sequences, heads, queries, keys], where a size of 1 stands for all. Strides are in bytes.
 typedef struct {
-    attn_dtype dtype; // of q and out
-    int64_t heads;    // a multiple of kv.heads
+    char *data;
+    int64_t shape[4], strides[4];
+} attn_grid;
+
+typedef struct {
+    attn_dtype dtype; // of q and out, and of their gradients
+    attn_dtype bias_dtype;
+    int64_t heads; // a multiple of kv.heads
     attn_kv_shape kv;
     attn_options options;
-    int64_t page_size;    // 0 if the batch is not paged
-    int64_t layer_offset; // of this layer's bytes within each page
     attn_sequence *sequences;
     int64_t count;
+
+    int64_t page_size;    // of a cache's pages; 0 if the keys are not in a cache
+    int64_t layer_offset; // of this layer's bytes within each
+    struct {
+        int64_t size;               // 0 if the keys are not in the caller's pages
+        int64_t k_stride, v_stride; // from page to page, in bytes
+        int64_t *ids;               // what the sequences' page_ids point into
+    } caller_pages;
+
+    // Backward only, and optional. They are sums over the sequences that share a bias or a sink.
+    attn_grid d_bias;
+    attn_rows d_sinks; // [1, heads], fp32
 } attn_batch;
 
 static inline char *attn_row(const attn_rows *rows, int64_t token, int64_t head)
 {
     return rows->data + token * rows->token_stride + head * rows->head_stride;
+}
+
+// An element of a floating tensor.
+static inline float attn_element(attn_dtype dtype, const attn_rows *rows, int64_t token,
+                                 int64_t head, int64_t dim)
+{
+    return attn_load(dtype, attn_row(rows, token, head) + dim * rows->dim_stride);
+}
+
+// An element of an optional fp32 [queries, heads].
+static inline float attn_scalar(const attn_rows *rows, int64_t query, int64_t head, float absent)
+{
+    return rows->data ? attn_element(ATTN_F32, rows, query, head, 0) : absent;
+}
+
+// One key and its value, each as rows whose first is the one meant.
+typedef struct {
+    attn_rows k, v;
+} attn_key;
+
+// For keys in the caller's memory, paged or not.
+static inline attn_key attn_key_at(const attn_batch *batch, const attn_sequence *sequence,
+                                   int64_t kv_head, int64_t key)
+{
+    attn_key found = {sequence->k, sequence->v};
+    if (batch->caller_pages.size) {
+        int64_t slot = sequence->first_slot + key;
+        int64_t page = sequence->page_ids[slot / batch->caller_pages.size];
+        found.k.data += page * batch->caller_pages.k_stride;
+        found.v.data += page * batch->caller_pages.v_stride;
+        key = slot % batch->caller_pages.size;
+    }
+    found.k.data = attn_row(&found.k, key, kv_head);
+    found.v.data = attn_row(&found.v, key, kv_head);
+    return found;
 }
 
 // How many query heads share each KV head.
@@ -88,7 +161,7 @@ static inline int64_t attn_group_size(const attn_batch *batch)
     return batch->heads / batch->kv.heads;
 }
 
-// The keys that a query sees. Neither end ever moves back as `query` grows.
+// The keys in a query's window. Neither end ever moves back as `query` grows.
 static inline attn_span attn_visible_keys(const attn_batch *batch, const attn_sequence *sequence,
                                           int64_t query)
 {
@@ -109,5 +182,5 @@ static inline attn_span attn_span_clip(attn_span span, attn_span bounds)
                        clamp64(span.end, bounds.begin, bounds.end)};
 }
 
-// Frees what a batch owns, which is its array of sequences.
+// Frees what a batch owns, which is its arrays of sequences and page ids.
 void attn_batch_free(attn_batch *batch);

@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "attn/attn.h"
+#include "attn/forensics.h"
 #include "base/clock.h"
 #include "base/fault.h"
 
@@ -49,9 +49,12 @@ struct attn_backend {
 
     // Stores a paged batch's k and v in its pages.
     void (*append)(attn_backend *backend, const attn_batch *batch);
-    // Writes every element of out and lse. After a failure they hold anything.
+    // Both write every element of their outputs, and fill in `report`. After a failure the outputs
+    // hold anything.
     bool (*forward)(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
-                    fault *why);
+                    attn_report *report, fault *why);
+    bool (*backward)(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
+                     attn_report *report, fault *why);
     void (*destroy)(attn_backend *backend);
 };
 

@@ -4,16 +4,17 @@
 #include <stdint.h>
 #include <string.h>
 
-typedef enum { ATTN_F32, ATTN_F16, ATTN_BF16 } attn_dtype;
+typedef enum { ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_BOOL /* for masks only */ } attn_dtype;
 
 static inline int64_t attn_dtype_size(attn_dtype dtype)
 {
-    return dtype == ATTN_F32 ? 4 : 2;
+    return dtype == ATTN_F32 ? 4 : dtype == ATTN_BOOL ? 1 : 2;
 }
 
 static inline const char *attn_dtype_name(attn_dtype dtype)
 {
-    return dtype == ATTN_F32 ? "float32" : dtype == ATTN_F16 ? "float16" : "bfloat16";
+    static const char *const names[] = {"float32", "float16", "bfloat16", "bool"};
+    return names[dtype];
 }
 
 static inline float float_from_bits(uint32_t bits)
@@ -64,6 +65,12 @@ static inline uint16_t float_to_bf16(float value)
     if ((bits & 0x7fffffff) > 0x7f800000)
         return 0x7fc0;
     return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+// The least magnitude that rounds to infinity in a floating dtype.
+static inline float attn_dtype_overflow(attn_dtype dtype)
+{
+    return dtype == ATTN_F32 ? __builtin_inff() : dtype == ATTN_F16 ? 65520.0F : 0x1.ffp127F;
 }
 
 static inline float attn_load(attn_dtype dtype, const char *element)

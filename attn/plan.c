@@ -48,6 +48,7 @@ static bool add_item(attn_plan *plan, attn_work item, fault *why)
         plan->capacity = capacity;
     }
     plan->items[plan->count++] = item;
+    plan->tile_rows = max64(plan->tile_rows, attn_span_length(item.rows));
     return true;
 }
 
@@ -55,15 +56,14 @@ static bool add_tile(attn_plan *plan, attn_work tile, double grain, int64_t max_
 {
     int64_t rows = attn_span_length(tile.rows);
     int64_t parts = attn_split_count(tile.keys);
-    plan->tile_rows = max64(plan->tile_rows, rows);
-    if (tile.cost <= grain || parts < 2 || plan->states + parts * rows > max_states)
+    if (tile.cost <= grain || parts < 2 || plan->slots + parts * rows > max_states)
         return add_item(plan, tile, why);
 
     attn_work item = tile;
     item.parts = parts;
-    item.split_tile = plan->split_tiles++;
-    item.first_state = plan->states;
-    plan->states += parts * rows;
+    item.counter = plan->counters++;
+    item.first_slot = plan->slots;
+    plan->slots += parts * rows;
     for (item.part = 0; item.part < parts; item.part++) {
         item.keys = attn_split(tile.keys, item.part);
         item.cost = cost_of(item.rows, item.keys);
@@ -78,6 +78,12 @@ static int heaviest_first(const void *left, const void *right)
     double a = ((const attn_work *)left)->cost;
     double b = ((const attn_work *)right)->cost;
     return (a < b) - (a > b);
+}
+
+static void sort_items(attn_plan *plan)
+{
+    if (plan->count > 1)
+        qsort(plan->items, (size_t)plan->count, sizeof *plan->items, heaviest_first);
 }
 
 bool attn_plan_build(attn_plan *plan, const attn_batch *batch, const attn_plan_limits *limits,
@@ -106,8 +112,46 @@ bool attn_plan_build(attn_plan *plan, const attn_batch *batch, const attn_plan_l
             row = tile.rows.end;
         }
     }
-    if (plan->count > 1)
-        qsort(plan->items, (size_t)plan->count, sizeof *plan->items, heaviest_first);
+    sort_items(plan);
+    return true;
+}
+
+// An item's cost here includes all that come after it in the chain, so sorting keeps their order.
+static bool add_chain(attn_plan *plan, const attn_batch *batch, const attn_sequence *sequence,
+                      int64_t tile_rows, fault *why)
+{
+    int64_t tiles = ceil_div(sequence->queries * attn_group_size(batch), tile_rows);
+    if (tiles == 0)
+        return sequence->keys == 0 || add_item(plan, (attn_work){.sequence = sequence}, why);
+
+    for (int64_t i = 0; i < tiles; i++) {
+        attn_work tile = tile_at(batch, sequence, i * tile_rows, tile_rows);
+        tile.counter = plan->counters + tiles - 1 - i;
+        tile.first_slot = plan->slots;
+        if (i > 0) {
+            attn_work *after = &plan->items[plan->count - 1];
+            after->keys_before = tile.keys;
+            tile.keys_after = after->keys;
+            tile.cost += after->cost;
+        }
+        if (!add_item(plan, tile, why))
+            return false;
+    }
+    if (tiles > 1) {
+        plan->counters += tiles;
+        plan->slots += sequence->keys;
+    }
+    return true;
+}
+
+bool attn_plan_build_chains(attn_plan *plan, const attn_batch *batch, int64_t tile_rows, fault *why)
+{
+    *plan = (attn_plan){
+        .items = plan->items, .capacity = plan->capacity, .cost = batch_cost(batch, tile_rows)};
+    for (int64_t i = 0; i < batch->count; i++)
+        if (!add_chain(plan, batch, &batch->sequences[i], tile_rows, why))
+            return false;
+    sort_items(plan);
     return true;
 }
 

@@ -19,10 +19,13 @@ typedef struct {
     attn_span rows, keys;
     double cost; // in (row, key) pairs
 
-    // This is item `part` of its tile's `parts`. The rest matters only if there are several.
+    // Forward: this is item `part` of its tile's `parts`.
     int64_t part, parts;
-    int64_t split_tile;  // which of the plan's split tiles
-    int64_t first_state; // the first of the tile's parts x rows softmax states
+    // Backward: the keys of the tiles just before and just after this one in its chain.
+    attn_span keys_before, keys_after;
+    // If the item works with others: which of the plan's counters they meet at, and the first of
+    // their slots. A slot is a row's softmax state in forward, and a key's sums in backward.
+    int64_t counter, first_slot;
 } attn_work;
 
 // What a back end's kernels like.
@@ -37,13 +40,20 @@ typedef struct {
 typedef struct {
     attn_work *items;
     int64_t count, capacity;
-    int64_t split_tiles, states; // per KV head
+    int64_t counters, slots; // per KV head
     int64_t tile_rows;           // of the largest tile
     double cost;                 // of the whole batch
 } attn_plan;
 
 bool attn_plan_build(attn_plan *plan, const attn_batch *batch, const attn_plan_limits *limits,
                      fault *why);
+// For backward. A tile owns its rows of dq, but all of a sequence's tiles add to its dk and dv. So
+// they form a chain, from the last rows to the first, and add in that order; and their size is fixed,
+// so that the sums are the same whatever the number of workers. Each tile is listed after the one
+// before it, and has the next counter: taken in order, items never wait for one that has not begun.
+// A sequence with keys and no queries gets a tile without rows.
+bool attn_plan_build_chains(attn_plan *plan, const attn_batch *batch, int64_t tile_rows, fault *why);
+
 void attn_plan_free(attn_plan *plan);
 
 // The keys of `keys` that lie in its `part`th split.

@@ -1,43 +1,48 @@
-// The gate: turns a caller's tensors and options into a batch, or says which rule they break.
+// The rules that a call's tensors and options must keep. A failure names the field, its value and
+// the rule. batch.h and cache/step.h apply them; nothing after those checks anything.
 #pragma once
 
 #include "attn/tensor.h"
 
+// The rank of q, k, v and out: [tokens, heads, dim] or [batch, tokens, heads, dim].
+enum { ATTN_PACKED = 3, ATTN_DENSE = 4 };
+
 // A call as the caller made it. Tensors have been through attn_tensor_place; absent ones are NULL.
-//
-// Tensors are packed, [tokens, heads, dim], or dense, [batch, tokens, heads, dim]. `lse` has the
-// shape of `out` without the last axis.
 typedef struct {
-    const attn_tensor *q, *k, *v, *out, *lse;
+    const attn_tensor *q, *k, *v, *out;
+    const attn_tensor *lse;   // like out, without the last axis
+    const attn_tensor *saved; // like out, but for the last axis; written in forward
+
+    const attn_tensor *mask, *bias; // broadcast to [batch, heads, queries, keys]
+    const attn_tensor *slopes;      // broadcast to [batch, heads]
+    const attn_tensor *sinks;       // [heads]
+
+    bool backward; // then it has saved and these in place of out and lse
+    const attn_tensor *d_out, *d_lse, *dq, *dk, *dv, *d_bias, *d_sinks;
+
     bool has_scale; // else 1 / sqrt(head_dim)
     float scale;
     bool causal;
+    bool top_left; // the first query sits at the first key, not the last at the last
     int64_t window_left, window_right; // -1 for no limit
+    float softcap, dropout;
+    uint64_t seed;
 } attn_call;
 
-// Where each sequence starts in a packed tensor, and where the last one ends.
-typedef struct {
-    const int64_t *at;
-    int64_t count;
-} attn_offsets;
-
-// A batch over the call's own k and v: packed if there are offsets, else dense.
-// On success the caller frees it with attn_batch_free.
-bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
-                          attn_offsets cu_k, fault *why);
-
-// The parts of the gate that the cache's steps share.
-
 bool attn_check_kv_shape(const attn_kv_shape *kv, fault *why);
+
+// Fails if the tensor is absent too.
+bool attn_check_rank(const attn_tensor *tensor, const char *name, int rank, fault *why);
 
 // `like` says where the expected dtype and shape come from.
 bool attn_check_tensor(const attn_tensor *tensor, attn_dtype dtype, int rank, const int64_t *shape,
                        const char *like, fault *why);
 
-// Checks q, out, lse and the options against batch->kv, and fills in the batch's other scalars.
+// Checks k and v against each other, and gives their shape.
+bool attn_check_keys(attn_kv_shape *kv, const attn_call *call, int rank, fault *why);
+
+// Checks q, the outputs and the options against batch->kv, and fills in the batch's other scalars.
 bool attn_check_queries(attn_batch *batch, const attn_call *call, int rank, fault *why);
 
-// Points a sequence at its rows: in a dense tensor those of batch entry `first_query` and
-// `first_key`, in a packed one those from these tokens on.
-void attn_sequence_bind(attn_sequence *sequence, const attn_call *call, int64_t first_query,
-                        int64_t first_key);
+// Checks the mask, bias, slopes and sinks against [sequences, heads, most queries, most keys].
+bool attn_check_terms(const attn_call *call, const int64_t full[4], fault *why);

@@ -130,13 +130,16 @@ static bool check_call(const kv_step *step, int64_t layer, const attn_call *call
                        fault *why)
 {
     bool appends = call->k || call->v;
-    bool attends = call->q || call->out || call->lse;
+    bool attends = call->q || call->out;
     if (!appends && !attends)
         return INVALID(why, "the call has neither q to attend with nor k and v to append");
     if (appends && !check_new_keys(step, &batch->kv, call, why))
         return false;
     if (!attends)
         return true;
+    if (call->saved || call->top_left)
+        return FAIL(why, FAULT_UNSUPPORTED, "a step has no %s",
+                    call->saved ? "backward pass to save for" : "top-left alignment");
 
     if (!attn_check_queries(batch, call, 3, why))
         return false;
@@ -176,11 +179,12 @@ bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, at
         *sequence = (attn_sequence){.queries = entry->tokens,
                                     .keys = length_after(entry),
                                     .position = entry->sequence->length,
+.index = batch->count,
                                     .table = entry->sequence->tables[group].view};
         attn_sequence_bind(sequence, call, row, row);
         row += entry->tokens;
     }
-    return true;
+    return !call->q || attn_batch_finish(batch, call, step->count, why);
 }
 
 void kv_step_mark_appended(kv_step *step, int64_t layer)

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "attn/cache/sequence.h"
-#include "attn/validate.h"
+#include "attn/batch.h"
 
 typedef struct kv_step kv_step;
 
@@ -19,6 +19,7 @@ kv_step *kv_step_begin(kv_cache *cache, const kv_step_entry *entries, int64_t co
 
 // The batch for one layer. The call's tensors are packed in the order of the entries. It has k and
 // v to append, or q and out to attend, or all four. The batch is valid until the step ends.
+// Free it with attn_batch_free, also after a failure.
 bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, attn_batch *batch,
                    fault *why);
 

@@ -2,10 +2,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "attn/cpu/append.h"
+#include "attn/cpu/pages.h"
 #include "attn/cpu/cpu.h"
-#include "attn/cpu/kernel.h"
+#include "attn/cpu/kernels.h"
 #include "attn/cpu/team.h"
+#include "attn/cpu/workspace.h"
 #include "base/mapping.h"
 
 // A tile's queries and states are to stay in L2 beside one block of keys.
@@ -15,6 +16,8 @@
 // Waking a helper takes some 20 microseconds. These are worth about twice that.
 #define MIN_MULTIPLIES_PER_WORKER 2e6
 #define MIN_APPEND_ELEMENTS_PER_WORKER 65536
+// Five matrix products against two.
+#define BACKWARD_COST 2.5
 
 typedef struct {
     attn_backend table;
@@ -22,8 +25,7 @@ typedef struct {
     cpu_team *team;
     // Kept between batches, so that a steady stream of them allocates nothing.
     attn_plan plan;
-    char *workspace;
-    int64_t workspace_bytes;
+    cpu_workspace workspace;
     cpu_scratch scratch[]; // [threads]
 } cpu_backend;
 
@@ -106,112 +108,105 @@ static void append(attn_backend *backend, const attn_batch *batch)
 
 typedef struct {
     cpu_backend *cpu;
-    cpu_pass pass;
+    cpu_pass *pass;
+    cpu_kernel *kernel;
+    int64_t tickets;
     atomic_long next;
     atomic_bool stopped;
-} forward_job;
+} kernel_job;
 
-// Tickets number the (item, KV head) pairs.
-static void forward_tickets(void *context, int worker)
+static void kernel_tickets(void *context, int worker)
 {
-    forward_job *job = context;
-    const cpu_pass *pass = &job->pass;
-    int64_t heads = pass->batch->kv.heads;
-    for (;;) {
-        int64_t ticket = atomic_fetch_add_explicit(&job->next, 1, memory_order_relaxed);
-        if (ticket >= pass->plan->count * heads)
-            return;
-        if (!job->cpu->kernels->forward(pass, &pass->plan->items[ticket / heads], ticket % heads,
-                                        &job->cpu->scratch[worker])) {
+    kernel_job *job = context;
+    for (int64_t ticket;
+         (ticket = atomic_fetch_add_explicit(&job->next, 1, memory_order_relaxed)) < job->tickets;) {
+        if (attn_stop_reason(job->pass->stop) ||
+            !job->kernel(job->pass, ticket, &job->cpu->workspace.scratch[worker])) {
             atomic_store(&job->stopped, true);
             return;
         }
     }
 }
 
-// Hands out the workspace piece by piece. Past its end it only counts.
-typedef struct {
-    const cpu_backend *cpu;
-    int64_t used;
-} carver;
-
-static void *carve(carver *c, int64_t count, int64_t size)
+static bool run_kernel(cpu_backend *cpu, cpu_pass *pass, cpu_kernel *kernel, int64_t tickets,
+                       int width, fault *why)
 {
-    int64_t start = c->used;
-    c->used += round_up(count * size, CACHE_LINE);
-    return start < c->cpu->workspace_bytes ? c->cpu->workspace + start : NULL;
+    kernel_job job = {.cpu = cpu, .pass = pass, .kernel = kernel, .tickets = tickets};
+    cpu_team_run(cpu->team, (int)min64(width, tickets), kernel_tickets, &job);
+    return !atomic_load(&job.stopped) || attn_stop_check(pass->stop, why);
 }
 
-// Lays the pass and each worker's scratch out in the workspace, and returns the bytes they take.
-static int64_t carve_workspace(cpu_backend *cpu, cpu_pass *pass, int width)
+// The most rows, by doubling, whose floats fit a tile.
+static int64_t rows_that_fit(int64_t row_floats)
 {
-    const attn_kv_shape *kv = &pass->batch->kv;
-    int64_t rows = cpu->plan.tile_rows;
-    int64_t q_pitch = round_up(kv->head_dim, PANEL);
-    carver c = {.cpu = cpu};
-    pass->parts_done = carve(&c, kv->heads * cpu->plan.split_tiles, sizeof(atomic_long));
-    pass->states = carve(&c, kv->heads * cpu->plan.states * state_floats(kv), sizeof(float));
-    for (int worker = 0; worker < width; worker++) {
-        cpu_scratch *scratch = &cpu->scratch[worker];
-        scratch->q = carve(&c, rows * q_pitch, sizeof(float));
-        scratch->total = carve(&c, rows * state_floats(kv), sizeof(float));
-        scratch->split = carve(&c, rows * state_floats(kv), sizeof(float));
-        scratch->visible = carve(&c, rows, sizeof(attn_span));
-        scratch->scores = carve(&c, STRIP_ROWS * BLOCK_KEYS, sizeof(float));
-        scratch->panels = carve(&c, BLOCK_PANELS * panel_elements(kv), sizeof(float));
-        scratch->rows = carve(&c, PANEL * q_pitch, sizeof(float));
-    }
-    return c.used;
-}
-
-static bool prepare_workspace(cpu_backend *cpu, cpu_pass *pass, int width, fault *why)
-{
-    int64_t bytes = carve_workspace(cpu, pass, width);
-    if (bytes > cpu->workspace_bytes) {
-        mapping_destroy(cpu->workspace, cpu->workspace_bytes);
-        bytes = round_up(bytes, 2 * MIB);
-        cpu->workspace = mapping_create(bytes);
-        cpu->workspace_bytes = cpu->workspace ? bytes : 0;
-        if (!cpu->workspace)
-            return NO_MEMORY(why, "the kernels' workspace");
-        carve_workspace(cpu, pass, width);
-    }
-    for (int64_t i = 0; i < pass->batch->kv.heads * cpu->plan.split_tiles; i++)
-        atomic_init(&pass->parts_done[i], 0);
-    return true;
-}
-
-static attn_plan_limits limits_for(const cpu_backend *cpu, const attn_kv_shape *kv)
-{
-    int64_t state_bytes = state_floats(kv) * (int64_t)sizeof(float);
-    int64_t row_bytes = state_bytes + round_up(kv->head_dim, PANEL) * (int64_t)sizeof(float);
     int64_t rows = STRIP_ROWS;
-    while (rows < MAX_TILE_ROWS && 2 * rows * row_bytes <= TILE_BYTES)
+    while (rows < MAX_TILE_ROWS && 2 * rows * row_floats * (int64_t)sizeof(float) <= TILE_BYTES)
         rows *= 2;
-    return (attn_plan_limits){
-        .workers = cpu->table.threads,
-        .max_tile_rows = rows,
-        .min_tile_rows = STRIP_ROWS,
-        .max_states = SPLIT_WORKSPACE_BYTES / state_bytes / kv->heads,
-        .min_cost = MIN_MULTIPLIES_PER_WORKER / (double)(kv->head_dim + kv->v_head_dim),
-    };
+    return rows;
+}
+
+// In (row, key) pairs.
+static double cost_worth_a_worker(const attn_kv_shape *kv)
+{
+    return MIN_MULTIPLIES_PER_WORKER / (double)(kv->head_dim + kv->v_head_dim);
+}
+
+static void explain(const cpu_pass *pass, bool backward, attn_report *report)
+{
+    report->tensor = NULL;
+    if (atomic_load(&pass->not_finite))
+        attn_explain(pass->batch, backward, cpu_read_key, report);
 }
 
 static bool forward(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
-                    fault *why)
+                    attn_report *report, fault *why)
 {
     cpu_backend *cpu = (cpu_backend *)backend;
-    attn_plan_limits limits = limits_for(cpu, &batch->kv);
+    const attn_kv_shape *kv = &batch->kv;
+    attn_plan_limits limits = {
+        .workers = cpu->table.threads,
+        .max_tile_rows = rows_that_fit(round_up(kv->head_dim, PANEL) + state_floats(kv)),
+        .min_tile_rows = STRIP_ROWS,
+        .max_states = SPLIT_WORKSPACE_BYTES / (int64_t)sizeof(float) / state_floats(kv) / kv->heads,
+        .min_cost = cost_worth_a_worker(kv),
+    };
     if (!attn_plan_build(&cpu->plan, batch, &limits, why))
         return false;
 
-    forward_job job = {.cpu = cpu, .pass = {.batch = batch, .plan = &cpu->plan, .stop = stop}};
-    int width = width_for(
-        cpu, fmin(cpu->plan.cost / limits.min_cost, (double)(cpu->plan.count * batch->kv.heads)));
-    if (!prepare_workspace(cpu, &job.pass, width, why))
+    cpu_pass pass = {batch, &cpu->plan, stop, .tile_rows = cpu->plan.tile_rows};
+    int width = width_for(cpu, cpu->plan.cost / limits.min_cost);
+    if (!cpu_workspace_prepare(&cpu->workspace, &pass, false, width, why) ||
+        !run_kernel(cpu, &pass, cpu->kernels->forward, cpu->plan.count * kv->heads, width, why))
         return false;
-    cpu_team_run(cpu->team, width, forward_tickets, &job);
-    return !atomic_load(&job.stopped) || attn_stop_check(stop, why);
+    explain(&pass, false, report);
+    return true;
+}
+
+static bool backward(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
+                     attn_report *report, fault *why)
+{
+    cpu_backend *cpu = (cpu_backend *)backend;
+    const attn_kv_shape *kv = &batch->kv;
+    // q, dq and dO. The size decides the order of the sums, so it depends on nothing but the dims.
+    int64_t rows = rows_that_fit(round_up(kv->head_dim, PANEL) + key_sum_floats(kv));
+    if (!attn_plan_build_chains(&cpu->plan, batch, rows, why))
+        return false;
+
+    cpu_pass pass = {batch, &cpu->plan, stop, .tile_rows = rows};
+    int64_t tiles[4];
+    bias_tile_counts(&pass, tiles);
+    int64_t bias_tickets = tiles[2] && tiles[3] ? tiles[0] * tiles[1] * tiles[2] * tiles[3] : 0;
+    int width = width_for(cpu, BACKWARD_COST * cpu->plan.cost / cost_worth_a_worker(kv));
+    const cpu_kernels *kernels = cpu->kernels;
+    bool ok = cpu_workspace_prepare(&cpu->workspace, &pass, true, width, why) &&
+              run_kernel(cpu, &pass, kernels->backward, cpu->plan.count * kv->heads, width, why) &&
+              run_kernel(cpu, &pass, kernels->bias_gradient, bias_tickets, width, why) &&
+              run_kernel(cpu, &pass, kernels->sink_gradient, batch->d_sinks.data ? batch->heads : 0,
+                         width, why);
+    cpu_workspace_trim(&cpu->workspace);
+    if (ok)
+        explain(&pass, true, report);
+    return ok;
 }
 
 static void destroy(attn_backend *backend)
@@ -219,7 +214,7 @@ static void destroy(attn_backend *backend)
     cpu_backend *cpu = (cpu_backend *)backend;
     cpu_team_destroy(cpu->team);
     attn_plan_free(&cpu->plan);
-    mapping_destroy(cpu->workspace, cpu->workspace_bytes);
+    cpu_workspace_free(&cpu->workspace);
     free(cpu);
 }
 
@@ -231,6 +226,7 @@ attn_backend *cpu_backend_create(const char *isa, int threads, fault *why)
     if (!cpu)
         return NULL;
     cpu->kernels = kernels;
+    cpu->workspace.scratch = cpu->scratch;
     cpu->team = cpu_team_create(threads, why);
     if (!cpu->team) {
         free(cpu);
@@ -247,6 +243,7 @@ attn_backend *cpu_backend_create(const char *isa, int threads, fault *why)
                                 .release = release_pages,
                                 .append = append,
                                 .forward = forward,
+.backward = backward,
                                 .destroy = destroy};
     return &cpu->table;
 }

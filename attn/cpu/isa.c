@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "attn/cpu/cpu.h"
-#include "attn/cpu/kernel.h"
+#include "attn/cpu/kernels.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -49,3 +49,15 @@ static inline char *page_slot(const attn_batch *batch, const attn_sequence *sequ
     return sequence->table.pages[page - sequence->table.first].memory + batch->layer_offset +
            (kv_head * size + (key & (size - 1))) * page_slot_bytes(&batch->kv, size);
 }
+
+// A key wherever it lies, unless that is a page of panels.
+static inline attn_key key_in_rows(const attn_batch *batch, const attn_sequence *sequence,
+                                   int64_t kv_head, int64_t key)
+{
+    if (!batch->page_size)
+        return attn_key_at(batch, sequence, kv_head, key);
+    int64_t size = attn_dtype_size(batch->kv.dtype);
+    char *row = page_slot(batch, sequence, kv_head, key);
+    return (attn_key){{.data = row, .dim_stride = size},
+                      {.data = row + batch->kv.head_dim * size, .dim_stride = size}};
+}

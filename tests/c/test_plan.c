@@ -55,7 +55,7 @@ static void every_row_meets_each_of_its_keys_once_heaviest_first(void **state)
         int64_t max_states = RANDOM_OF(0, 100, 100000);
         attn_plan plan = plan_for(&batch, RANDOM_OF(1, 2, 64), max_states);
 
-        assert_in_range(plan.states, 0, max_states);
+        assert_in_range(plan.slots, 0, max_states);
         for (int64_t i = 1; i < plan.count; i++)
             assert_true(plan.items[i - 1].cost >= plan.items[i].cost);
         for (int i = 0; i < COUNT_OF(sequences); i++)

@@ -8,8 +8,8 @@
 #include <float.h>
 #include <math.h>
 
-#include "attn/cpu/kernel.h"
-#include "attn/cpu/vec.h"
+#include "attn/cpu/kernels.h"
+#include "attn/cpu/kernel/vec.h"
 
 // Throughout, `dims` is v_head_dim padded to 16.
 
@@ -49,18 +49,6 @@ static inline void state_merge(float *total, float *part, int64_t dims)
         vec_store(total + i, vec_fma(vec_load(part + i), factor, vec_load(total + i)));
 }
 
-// Sets the scores in `columns` that are not `visible` to -inf. It replaces them: they may be NaN.
-static inline void hide_scores(float *scores, attn_span columns, attn_span visible)
-{
-    for (int64_t i = columns.begin; i < columns.end; i += LANES) {
-        if (i >= visible.begin && i + LANES <= visible.end)
-            continue;
-        vec keys = vec_lane_numbers() + (float)i;
-        vec_int seen = (keys >= (float)visible.begin) & (keys < (float)visible.end);
-        vec_store(scores + i, vec_select(seen, vec_load(scores + i), vec_splat(-INFINITY)));
-    }
-}
-
 // Turns the scores in `columns` into weights and adds them to the sum. The caller adds their
 // values.
 INLINE void state_absorb(float *state, int64_t dims, float *scores, attn_span columns)
@@ -69,27 +57,37 @@ INLINE void state_absorb(float *state, int64_t dims, float *scores, attn_span co
     for (int64_t i = columns.begin + LANES; i < columns.end; i += LANES)
         largest = vec_max(largest, vec_load(scores + i));
     // After a row's first few blocks a new record is rare, and so is any work across lanes.
-    if (vec_any_greater(largest, vec_splat(*state_max(state, dims))))
+    if (vec_true_lanes(largest > *state_max(state, dims)))
         state_raise(state, dims, vec_largest(largest));
 
     // The maximum comes off before exp multiplies by log2(e), which could overflow.
     vec max = vec_splat(*state_max(state, dims));
-    vec sum = vec_load(state_sum(state, dims));
+    vec sum = vec_splat(0);
     for (int64_t i = columns.begin; i < columns.end; i += LANES) {
         vec weights = vec_exp(vec_load(scores + i) - max);
         vec_store(scores + i, weights);
         sum += weights;
     }
-    vec_store(state_sum(state, dims), sum);
+    vec_store(state_sum(state, dims), vec_load(state_sum(state, dims)) + sum);
 }
 
-// Divides the output by the sum, which it returns. A row that saw no key stays 0.
-static inline float state_normalise(float *state, int64_t dims)
+static inline float state_total(float *state, int64_t dims)
 {
-    float sum = vec_total(vec_load(state_sum(state, dims)));
+    return vec_total(vec_load(state_sum(state, dims)));
+}
+
+// A sink is a key without a value.
+static inline void state_add_sink(float *state, int64_t dims, float sink)
+{
+    state_raise(state, dims, fmaxf(*state_max(state, dims), sink));
+    *state_sum(state, dims) += vec_exp(vec_splat(sink - *state_max(state, dims)))[0];
+}
+
+// Divides the output by the sum. A row that saw no key stays 0.
+static inline void state_normalise(float *state, int64_t dims, float sum)
+{
     float divisor = sum == 0 ? 1 : sum;
     // Adding 0 turns -0 into 0: hidden keys, which some tiles visit, can flip the sign of a zero.
     for (int64_t i = 0; i < dims; i += LANES)
         vec_store(state + i, vec_load(state + i) / divisor + 0.0F);
-    return sum;
 }

@@ -1,7 +1,6 @@
 // The baseline for any CPU: the compiler's generic vectors of 4 floats, unfused. See vec.h.
 #pragma once
 
-#include <stdbool.h>
 
 enum { LANES = 4, TILE_ROWS = 4, TILE_VECS = 2 };
 typedef float vec __attribute__((vector_size(16)));
@@ -32,10 +31,10 @@ INLINE float vec_largest(vec a)
     return two[0] > two[1] ? two[0] : two[1];
 }
 
-INLINE bool vec_any_greater(vec a, vec b)
+INLINE uint32_t vec_gather_mask(vec mask)
 {
-    lane_bits greater = (lane_bits)(a > b);
-    return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+    lane_bits bits = (lane_bits)mask & (lane_bits){1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
 // Inexact past 2^22, where vec_times_pow2 gives 0 anyway.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <immintrin.h>
-#include <stdbool.h>
 
 enum { LANES = 16, TILE_ROWS = 6, TILE_VECS = 4 };
 typedef __m512 vec;
@@ -27,9 +26,9 @@ INLINE float vec_largest(vec a)
     return _mm512_reduce_max_ps(a);
 }
 
-INLINE bool vec_any_greater(vec a, vec b)
+INLINE uint32_t vec_gather_mask(vec mask)
 {
-    return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0;
+    return _mm512_cmplt_epi32_mask((__m512i)mask, _mm512_setzero_si512());
 }
 
 INLINE vec vec_round(vec a)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <arm_neon.h>
-#include <stdbool.h>
 
 // A broadcast operand takes a register of its own here, which leaves room for four rows.
 enum { LANES = 4, TILE_ROWS = 4, TILE_VECS = 4 };
@@ -28,9 +27,9 @@ INLINE float vec_largest(vec a)
     return vmaxvq_f32(a);
 }
 
-INLINE bool vec_any_greater(vec a, vec b)
+INLINE uint32_t vec_gather_mask(vec mask)
 {
-    return vmaxvq_u32(vcgtq_f32(a, b)) != 0;
+    return vaddvq_u32((uint32x4_t)mask & (uint32x4_t){1, 2, 4, 8});
 }
 
 INLINE vec vec_round(vec a)

@@ -1,4 +1,4 @@
-#include "attn/cpu/append.h"
+#include "attn/cpu/pages.h"
 
 #include "attn/cpu/layout.h"
 
@@ -30,9 +30,9 @@ void cpu_append_tokens(const attn_batch *batch, const attn_sequence *sequence, i
         const char *v = attn_row(&sequence->v, token, kv_head);
         int64_t key = sequence->position + token;
         if (!page_has_panels(batch->page_size)) {
-            char *row = page_slot(batch, sequence, kv_head, key);
-            copy_elements(row, size, k, k_stride, kv->head_dim, size);
-            copy_elements(row + kv->head_dim * size, size, v, v_stride, kv->v_head_dim, size);
+            attn_key row = key_in_rows(batch, sequence, kv_head, key);
+            copy_elements(row.k.data, size, k, k_stride, kv->head_dim, size);
+            copy_elements(row.v.data, size, v, v_stride, kv->v_head_dim, size);
             continue;
         }
 
@@ -44,4 +44,26 @@ void cpu_append_tokens(const attn_batch *batch, const attn_sequence *sequence, i
             copy_elements(values + dim * PANEL * size, size, v + dim * v_stride, v_stride,
                           min64(PANEL, kv->v_head_dim - dim), size);
     }
+}
+
+void cpu_read_key(const attn_batch *batch, const attn_sequence *sequence, int64_t kv_head,
+                  int64_t key, float *k, float *v)
+{
+    const attn_kv_shape *kv = &batch->kv;
+    if (!page_has_panels(batch->page_size)) {
+        attn_key rows = key_in_rows(batch, sequence, kv_head, key);
+        for (int64_t d = 0; d < kv->head_dim; d++)
+            k[d] = attn_element(kv->dtype, &rows.k, 0, 0, d);
+        for (int64_t d = 0; d < kv->v_head_dim; d++)
+            v[d] = attn_element(kv->dtype, &rows.v, 0, 0, d);
+        return;
+    }
+    int64_t size = attn_dtype_size(kv->dtype);
+    int64_t slot = key % PANEL;
+    const char *panel = page_slot(batch, sequence, kv_head, key - slot);
+    const char *values = panel + (panel_values_offset(kv) + slot * PANEL) * size;
+    for (int64_t d = 0; d < kv->head_dim; d++)
+        k[d] = attn_load(kv->dtype, panel + (d * PANEL + slot) * size);
+    for (int64_t d = 0; d < kv->v_head_dim; d++)
+        v[d] = attn_load(kv->dtype, values + (d / PANEL * SQUARE + d % PANEL) * size);
 }

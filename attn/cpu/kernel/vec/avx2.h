@@ -2,7 +2,6 @@
 #pragma once
 
 #include <immintrin.h>
-#include <stdbool.h>
 
 enum { LANES = 8, TILE_ROWS = 6, TILE_VECS = 2 };
 typedef __m256 vec;
@@ -29,9 +28,9 @@ INLINE float vec_largest(vec a)
     return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
 }
 
-INLINE bool vec_any_greater(vec a, vec b)
+INLINE uint32_t vec_gather_mask(vec mask)
 {
-    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0;
+    return (uint32_t)_mm256_movemask_ps(mask);
 }
 
 INLINE vec vec_round(vec a)

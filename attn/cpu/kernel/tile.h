@@ -1,12 +1,12 @@
-// The two matrix products of attention, a register tile at a time.
+// The matrix products of attention, a register tile at a time.
 //
-// Both add up outer products: a vector of the panel times one broadcast float for each row. So each
-// result is summed in plain ascending order, whatever the tile's shape and wherever the panels lie.
-// That is why prefill and decode give the same bits.
+// All add up outer products: a vector of the right operand times one broadcast float for each row.
+// So each result is summed in plain ascending order, whatever the tile's shape and wherever the
+// panels lie. That is why prefill and decode give the same bits.
 #pragma once
 
-#include "attn/cpu/kernel.h"
-#include "attn/cpu/vec.h"
+#include "attn/cpu/kernels.h"
+#include "attn/cpu/kernel/vec.h"
 
 // Where a block's panels are.
 typedef enum { IN_SCRATCH, IN_F32_PAGES, IN_F16_PAGES, IN_BF16_PAGES } panel_home;
@@ -21,13 +21,15 @@ typedef struct {
 
 // The operands of one tile.
 typedef struct {
-    const key_block *block;
-    const float *left; // [rows, left_pitch]: q for scores, weights for values
+    const float *left;
     int64_t left_pitch;
-    float *result; // [rows, result_pitch]
+    const key_block *block; // the right operand, or for the transposed product:
+    const float *right;
+    int64_t right_pitch;
+    float *result;
     int64_t result_pitch;
-    int64_t column;  // the tile's first: a key for scores, a dim for values
-    attn_span depth; // what is summed over: dims for scores, keys for values
+    int64_t column;  // the tile's first
+    attn_span depth; // what is summed over
     float scale;     // of scores
 } tile_operands;
 
@@ -38,6 +40,30 @@ typedef struct {
 INLINE attn_dtype home_dtype(panel_home home)
 {
     return home == IN_F16_PAGES ? ATTN_F16 : home == IN_BF16_PAGES ? ATTN_BF16 : ATTN_F32;
+}
+
+INLINE void clear_tile(tile *sum, int rows, int vecs)
+{
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int i = 0; i < vecs; i++)
+            sum->at[row][i] = vec_splat(0);
+    }
+}
+
+INLINE void add_to_result(const tile_operands *op, const tile *sum, int rows, int vecs)
+{
+    float *result = op->result + op->column;
+    int64_t pitch = op->result_pitch;
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int64_t i = 0; i < vecs; i++) {
+            float *to = result + row * pitch + i * LANES;
+            vec_store(to, vec_load(to) + sum->at[row][i]);
+        }
+    }
 }
 
 INLINE void add_outer_product(tile *sum, const float *left, int64_t pitch,
@@ -61,21 +87,19 @@ INLINE vec panel_load(panel_home home, const char *panel, const char *upcoming, 
     return vec_load_as(home_dtype(home), panel + offset);
 }
 
-// scores = scale * q K
+// result[rows, keys] = scale * left[rows, dims] K
 INLINE void score_tile(const tile_operands *op, panel_home home, int rows, int vecs)
 {
     const char *panels[TILE_VECS];
     const char *upcoming[TILE_VECS];
     tile sum;
+    clear_tile(&sum, rows, vecs);
     UNROLL
     for (int i = 0; i < vecs; i++) {
         uint64_t key = (uint64_t)op->column + (uint64_t)i * LANES;
         int64_t lane = (int64_t)(key % PANEL) * attn_dtype_size(home_dtype(home));
         panels[i] = op->block->panels[key / PANEL] + lane;
         upcoming[i] = op->block->upcoming[key / PANEL] + lane;
-        UNROLL
-        for (int row = 0; row < rows; row++)
-            sum.at[row][i] = vec_splat(0);
     }
 
     for (int64_t dim = 0; dim < op->depth.end; dim++) {
@@ -97,19 +121,11 @@ INLINE void score_tile(const tile_operands *op, panel_home home, int rows, int v
     }
 }
 
-// out += weights V. Keys outside `depth` are not read, so it does not matter what they hold.
+// result[rows, dims] += left[rows, keys] V. Keys outside `depth` are not read.
 INLINE void value_tile(const tile_operands *op, panel_home home, int rows, int vecs)
 {
-    float *out = op->result + op->column;
-    int64_t pitch = op->result_pitch;
     tile sum;
-    UNROLL
-    for (int row = 0; row < rows; row++) {
-        UNROLL
-        for (int64_t i = 0; i < vecs; i++)
-            sum.at[row][i] = vec_load(out + row * pitch + i * LANES);
-    }
-
+    clear_tile(&sum, rows, vecs);
     // A tile starts at a square's edge, or else it is narrow enough to end inside that square.
     int64_t corner = op->block->values_offset + op->column / PANEL * SQUARE + op->column % PANEL;
     for (int64_t key = op->depth.begin; key < op->depth.end;) {
@@ -127,19 +143,28 @@ INLINE void value_tile(const tile_operands *op, panel_home home, int rows, int v
             offset += PANEL;
         }
     }
+    add_to_result(op, &sum, rows, vecs);
+}
 
-    UNROLL
-    for (int row = 0; row < rows; row++) {
+// result[keys, dims] += left[depth, keys]' right[depth, dims]. The tile's rows are keys here.
+INLINE void transposed_tile(const tile_operands *op, int rows, int vecs)
+{
+    tile sum;
+    clear_tile(&sum, rows, vecs);
+    for (int64_t step = op->depth.begin; step < op->depth.end; step++) {
+        vec right[TILE_VECS];
         UNROLL
         for (int64_t i = 0; i < vecs; i++)
-            vec_store(out + row * pitch + i * LANES, sum.at[row][i]);
+            right[i] = vec_load(op->right + step * op->right_pitch + op->column + i * LANES);
+        add_outer_product(&sum, op->left + step * BLOCK_KEYS, 1, right, rows, vecs);
     }
+    add_to_result(op, &sum, rows, vecs);
 }
 
 // The rest turns run-time choices into constants, so that every variant keeps its tile in
 // registers.
 
-typedef enum { SCORES, VALUES } tile_product;
+typedef enum { SCORES, VALUES, TRANSPOSED } tile_product;
 
 INLINE void run_tile(tile_product product, const tile_operands *op, panel_home home, int rows,
                      int vecs)
@@ -148,8 +173,10 @@ INLINE void run_tile(tile_product product, const tile_operands *op, panel_home h
         __builtin_unreachable();
     else if (product == SCORES)
         score_tile(op, home, rows, vecs);
-    else
-        value_tile(op, home, rows, vecs);
+    else if (product == VALUES)
+ value_tile(op, home, rows, vecs);
+ else
+ transposed_tile(op, rows, vecs);
 }
 
 // clang-format off
@@ -188,7 +215,7 @@ INLINE void choose_home(tile_product product, const tile_operands *op, int64_t r
 }
 // clang-format on
 
-// Both take 1 <= rows <= TILE_ROWS and 1 <= vecs <= TILE_VECS.
+// All take 1 <= rows <= TILE_ROWS and 1 <= vecs <= TILE_VECS.
 __attribute__((noinline)) static void multiply_scores(const tile_operands *op, int64_t rows,
                                                       int64_t vecs)
 {
@@ -199,4 +226,10 @@ __attribute__((noinline)) static void multiply_values(const tile_operands *op, i
                                                       int64_t vecs)
 {
     choose_home(VALUES, op, rows, vecs);
+}
+
+__attribute__((noinline)) static void multiply_transposed(const tile_operands *op, int64_t rows,
+                                                          int64_t vecs)
+{
+    choose_rows(TRANSPOSED, op, IN_SCRATCH, rows, vecs);
 }

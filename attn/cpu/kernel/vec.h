@@ -7,7 +7,7 @@
 //   TILE_ROWS, TILE_VECS   the register tile: this many accumulators, with room for its operands
 //   vec_splat, vec_fma     a * b + c
 //   vec_max                of two vectors; vec_largest of one vector's lanes
-//   vec_any_greater        whether a > b in any lane
+//   vec_gather_mask        one bit for each lane of a comparison
 //   vec_round              to the nearest whole number
 //   vec_times_pow2         a * 2^n for whole n <= 0, and 0 wherever n < MIN_EXPONENT
 //   vec_zip                interleaves two vectors
@@ -25,13 +25,13 @@
 #define MIN_EXPONENT (-125.0F)
 
 #if defined(ISA_avx512)
-#include "attn/cpu/vec/avx512.h"
+#include "attn/cpu/kernel/vec/avx512.h"
 #elif defined(ISA_avx2)
-#include "attn/cpu/vec/avx2.h"
+#include "attn/cpu/kernel/vec/avx2.h"
 #elif defined(ISA_neon)
-#include "attn/cpu/vec/neon.h"
+#include "attn/cpu/kernel/vec/neon.h"
 #else
-#include "attn/cpu/vec/portable.h"
+#include "attn/cpu/kernel/vec/portable.h"
 #endif
 
 typedef int32_t vec_int __attribute__((vector_size(sizeof(vec))));
@@ -55,6 +55,24 @@ INLINE void vec_store(void *to, vec value)
 INLINE vec vec_select(vec_int mask, vec yes, vec no)
 {
     return (vec)(((vec_int)yes & mask) | ((vec_int)no & ~mask));
+}
+
+// Bit i is set if lane i of a comparison is. vec_spread_bits is the reverse.
+INLINE uint32_t vec_true_lanes(vec_int mask)
+{
+    return vec_gather_mask((vec)mask);
+}
+
+INLINE vec_int vec_spread_bits(uint32_t bits)
+{
+    static const uint32_t powers[] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                      256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    return ((vec_bits)vec_load(powers) & bits) != 0;
+}
+
+INLINE vec vec_abs(vec value)
+{
+    return (vec)((vec_bits)value & 0x7fffffff);
 }
 
 // float_to_bf16, a vector at a time.
@@ -133,4 +151,23 @@ INLINE vec vec_exp(vec x)
     power = vec_fma(power, fraction, vec_splat(0.693147F));
     power = vec_fma(power, fraction, vec_splat(1.0F));
     return vec_times_pow2(power, whole);
+}
+
+// tanh(x), and in `slope` its derivative. Both are accurate relative to their own size.
+INLINE vec vec_tanh(vec x, vec *slope)
+{
+    vec size = vec_abs(x);
+    vec e = vec_exp(size * -2.0F);
+    vec inverse = 1.0F / (1.0F + e);
+    *slope = 4.0F * e * inverse * inverse;
+    vec far = (vec)((vec_bits)((1.0F - e) * inverse) | ((vec_bits)x & 0x80000000));
+
+    // Near 0, where 1 - e cancels: the minimax polynomial in x^2 for tanh(x) / x up to 5/8.
+    vec square = x * x;
+    vec series = vec_splat(-0.005704947F);
+    series = vec_fma(series, square, vec_splat(0.020639053F));
+    series = vec_fma(series, square, vec_splat(-0.053739704F));
+    series = vec_fma(series, square, vec_splat(0.13331442F));
+    series = vec_fma(series, square, vec_splat(-0.3333328F));
+    return vec_select(size < 0.625F, vec_fma(series * square, x, x), far);
 }

@@ -1,0 +1,272 @@
+#include "attn/batch.h"
+
+#include <stdlib.h>
+
+// Queries and keys, before the first offset and after the last.
+#define PADDING_SEQUENCES 4
+
+void attn_batch_free(attn_batch *batch)
+{
+    free(batch->sequences);
+    free(batch->caller_pages.ids);
+    *batch = (attn_batch){0};
+}
+
+static int64_t stride_bytes(const attn_tensor *tensor, int axis)
+{
+    return tensor->strides[axis] * attn_dtype_size(tensor->dtype);
+}
+
+// A sequence without rows may start one past the end, where no address should be formed. An axis
+// of size 1 has the stride 0, so this broadcasts too.
+static char *entry_of(const attn_tensor *tensor, int64_t index)
+{
+    return tensor->data + (index < tensor->shape[0] ? index * stride_bytes(tensor, 0) : 0);
+}
+
+// `has_dim` is false for lse, which ends at its head axis.
+static attn_rows rows_of(const attn_tensor *tensor, int64_t first, bool has_dim)
+{
+    if (!tensor)
+        return (attn_rows){0};
+    int tokens = tensor->rank - (has_dim ? 3 : 2);
+    return (attn_rows){.data = entry_of(tensor, first),
+                       .token_stride = stride_bytes(tensor, tokens),
+                       .head_stride = stride_bytes(tensor, tokens + 1),
+                       .dim_stride = has_dim ? stride_bytes(tensor, tokens + 2) : 0};
+}
+
+void attn_sequence_bind(attn_sequence *sequence, const attn_call *call, int64_t first_query,
+                        int64_t first_key)
+{
+    sequence->q = rows_of(call->q, first_query, true);
+    sequence->out = rows_of(call->out, first_query, true);
+    sequence->lse = rows_of(call->lse, first_query, false);
+    sequence->saved = rows_of(call->saved, first_query, true);
+    sequence->d_out = rows_of(call->d_out, first_query, true);
+    sequence->d_lse = rows_of(call->d_lse, first_query, false);
+    sequence->dq = rows_of(call->dq, first_query, true);
+    sequence->k = rows_of(call->k, first_key, true);
+    sequence->v = rows_of(call->v, first_key, true);
+    sequence->dk = rows_of(call->dk, first_key, true);
+    sequence->dv = rows_of(call->dv, first_key, true);
+}
+
+// One sequence's part of a [batch, heads, queries, keys].
+static attn_rows scores_of(const attn_tensor *tensor, int64_t index)
+{
+    return tensor ? (attn_rows){entry_of(tensor, index), stride_bytes(tensor, 2),
+                                stride_bytes(tensor, 1), stride_bytes(tensor, 3)}
+                  : (attn_rows){0};
+}
+
+// Likewise of a [batch, heads], or all of a [heads].
+static attn_rows heads_of(const attn_tensor *tensor, int64_t index)
+{
+    return tensor ? (attn_rows){.data = entry_of(tensor, tensor->rank == 2 ? index : 0),
+                                .head_stride = stride_bytes(tensor, tensor->rank - 1)}
+                  : (attn_rows){0};
+}
+
+// `full` holds the least sizes that the mask and bias need; the sequences may raise them.
+static bool finish(attn_batch *batch, const attn_call *call, int64_t full[4], fault *why)
+{
+    for (int64_t i = 0; i < full[0]; i++) {
+        full[2] = max64(full[2], batch->sequences[i].queries);
+        full[3] = max64(full[3], batch->sequences[i].keys);
+    }
+    if (!attn_check_terms(call, full, why))
+        return false;
+
+    for (int64_t i = 0; i < full[0]; i++) {
+        batch->sequences[i].mask = scores_of(call->mask, i);
+        batch->sequences[i].bias = scores_of(call->bias, i);
+        batch->sequences[i].slopes = heads_of(call->slopes, i);
+    }
+    for (int64_t i = 0; i < batch->count; i++) // padding sees no key, but has its sink
+        batch->sequences[i].sinks = heads_of(call->sinks, 0);
+    batch->bias_dtype = call->bias ? call->bias->dtype : ATTN_F32;
+    batch->d_sinks = heads_of(call->d_sinks, 0);
+    for (int axis = 0; axis < 4 && call->d_bias; axis++) {
+        batch->d_bias.data = call->d_bias->data;
+        batch->d_bias.shape[axis] = call->d_bias->shape[axis];
+        batch->d_bias.strides[axis] = stride_bytes(call->d_bias, axis);
+    }
+    return true;
+}
+
+bool attn_batch_finish(attn_batch *batch, const attn_call *call, int64_t count, fault *why)
+{
+    return finish(batch, call, (int64_t[4]){count, batch->heads}, why);
+}
+
+static bool make_room(attn_batch *batch, int64_t sequences, fault *why)
+{
+    if (sequences > ATTN_MAX_SEQUENCES)
+        return INVALID(why, "the batch has %ld sequences; the most is %ld", sequences,
+                       ATTN_MAX_SEQUENCES);
+    batch->sequences =
+        allocate(sequences + PADDING_SEQUENCES, sizeof *batch->sequences, "a batch", why);
+    return batch->sequences != NULL;
+}
+
+// In a dense tensor `first` is a batch entry, in a packed one a token.
+typedef struct {
+    int64_t first, length;
+} extent;
+
+static attn_sequence *add_sequence(attn_batch *batch, const attn_call *call, extent queries,
+                                   extent keys)
+{
+    attn_sequence *sequence = &batch->sequences[batch->count];
+    sequence->index = batch->count++;
+    sequence->queries = queries.length;
+    sequence->keys = keys.length;
+    sequence->position = call->top_left ? 0 : keys.length - queries.length;
+    attn_sequence_bind(sequence, call, queries.first, keys.first);
+    return sequence;
+}
+
+static int64_t sequences_in(const attn_tensor *tensor, attn_offsets offsets)
+{
+    return offsets.count ? offsets.count - 1 : tensor->shape[0];
+}
+
+static extent extent_of(const attn_tensor *tensor, attn_offsets offsets, int64_t i)
+{
+    return offsets.count ? (extent){offsets.at[i], offsets.at[i + 1] - offsets.at[i]}
+                         : (extent){i, tensor->shape[1]};
+}
+
+// Rows outside the offsets become sequences with only queries or only keys. So their outputs and
+// gradients are written like any others.
+static void add_padding(attn_batch *batch, const attn_call *call, attn_offsets offsets, bool queries)
+{
+    if (offsets.count == 0)
+        return;
+    int64_t last = offsets.at[offsets.count - 1];
+    extent outside[] = {{0, offsets.at[0]}, {last, (queries ? call->q : call->k)->shape[0] - last}};
+    for (int i = 0; i < COUNT_OF(outside); i++)
+        add_sequence(batch, call, queries ? outside[i] : (extent){0},
+                     queries ? (extent){0} : outside[i]);
+}
+
+static bool check_offsets(attn_offsets offsets, const char *name, const attn_tensor *tensor,
+                          fault *why)
+{
+    for (int64_t i = 0; i < offsets.count; i++) {
+        int64_t offset = offsets.at[i];
+        if (offset < 0)
+            return INVALID(why, "%s[%ld] is %ld; offsets must not be negative", name, i, offset);
+        if (i > 0 && offset < offsets.at[i - 1])
+            return INVALID(why, "%s[%ld] is %ld, after %ld; offsets must not decrease", name, i,
+                           offset, offsets.at[i - 1]);
+    }
+    int64_t last = offsets.count - 1;
+    return last < 0 || offsets.at[last] <= tensor->shape[0] ||
+           INVALID(why, "%s[%ld] is %ld, but %s has only %ld rows", name, last, offsets.at[last],
+                   tensor->name, tensor->shape[0]);
+}
+
+bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
+                          attn_offsets cu_k, fault *why)
+{
+    *batch = (attn_batch){0};
+    if (cu_q.count != cu_k.count)
+        return INVALID(why, "cu_seqlens_q has %ld entries and cu_seqlens_k %ld; they must be equal",
+                       cu_q.count, cu_k.count);
+    int rank = cu_q.count ? ATTN_PACKED : ATTN_DENSE;
+    if (!attn_check_rank(call->q, "q", rank, why) || !attn_check_keys(&batch->kv, call, rank, why) ||
+        !attn_check_queries(batch, call, rank, why) ||
+        !check_offsets(cu_q, "cu_seqlens_q", call->q, why) ||
+        !check_offsets(cu_k, "cu_seqlens_k", call->k, why))
+        return false;
+
+    int64_t count = sequences_in(call->q, cu_q);
+    if (sequences_in(call->k, cu_k) != count)
+        return INVALID(why, "q has a batch of %ld and k of %ld; they must be equal", count,
+                       call->k->shape[0]);
+    if (!make_room(batch, count, why))
+        return false;
+    for (int64_t i = 0; i < count; i++)
+        add_sequence(batch, call, extent_of(call->q, cu_q, i), extent_of(call->k, cu_k, i));
+    add_padding(batch, call, cu_q, true);
+    add_padding(batch, call, cu_k, false);
+
+    int64_t full[4] = {count, batch->heads};
+    if (rank == ATTN_DENSE) { // its lengths hold even if it has no sequences
+        full[2] = call->q->shape[1];
+        full[3] = call->k->shape[1];
+    }
+    return finish(batch, call, full, why);
+}
+
+// Only the pages that hold keys are looked at: callers pad their tables with anything.
+static bool check_pages(const attn_key_pages *pages, int64_t i, int64_t width, const attn_tensor *k,
+                        fault *why)
+{
+    attn_span slots = {pages->begins.at[i], pages->ends.at[i]};
+    int64_t size = k->shape[1];
+    int64_t room = 0;
+    room = add_product(&room, width, size) ? min64(room, ATTN_MAX_TOKENS) : ATTN_MAX_TOKENS;
+    if (slots.begin < 0 || slots.end < slots.begin || slots.end > room)
+        return INVALID(why,
+                       "sequence %ld has its keys in slots %ld to %ld; its %ld pages of %ld hold "
+                       "slots 0 to %ld",
+                       i, slots.begin, slots.end, width, size, room);
+    if (slots.begin == slots.end)
+        return true;
+    for (int64_t page = slots.begin / size; page < ceil_div(slots.end, size); page++) {
+        int64_t id = pages->table.at[i * width + page];
+        if (id < 0 || id >= k->shape[0])
+            return INVALID(why, "block_table[%ld, %ld] is %ld, but k has %ld pages", i, page, id,
+                           k->shape[0]);
+    }
+    return true;
+}
+
+// The batch outlives the message, so it takes a copy of the table.
+static bool adopt_pages(attn_batch *batch, const attn_call *call, attn_offsets table, fault *why)
+{
+    batch->caller_pages.size = call->k->shape[1];
+    batch->caller_pages.k_stride = stride_bytes(call->k, 0);
+    batch->caller_pages.v_stride = stride_bytes(call->v, 0);
+    batch->caller_pages.ids = allocate(table.count, sizeof *table.at, "a page table", why);
+    if (batch->caller_pages.ids && table.count > 0)
+        memcpy(batch->caller_pages.ids, table.at, (size_t)table.count * sizeof *table.at);
+    return batch->caller_pages.ids != NULL;
+}
+
+bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
+                           const attn_key_pages *pages, fault *why)
+{
+    *batch = (attn_batch){0};
+    if (call->saved)
+        return FAIL(why, FAULT_UNSUPPORTED, "paged keys have no backward pass to save for");
+    if (!attn_check_keys(&batch->kv, call, ATTN_DENSE, why) ||
+        !attn_check_queries(batch, call, cu_q.count ? ATTN_PACKED : ATTN_DENSE, why) ||
+        !check_offsets(cu_q, "cu_seqlens_q", call->q, why))
+        return false;
+
+    int64_t count = sequences_in(call->q, cu_q);
+    int64_t width = count ? pages->table.count / count : 0;
+    if (pages->begins.count != count || pages->ends.count != count ||
+        pages->table.count != count * width)
+        return INVALID(why,
+                       "q has %ld sequences, but there are %ld key begins, %ld key ends and %ld "
+                       "entries in the page table",
+                       count, pages->begins.count, pages->ends.count, pages->table.count);
+    if (!make_room(batch, count, why) || !adopt_pages(batch, call, pages->table, why))
+        return false;
+
+    for (int64_t i = 0; i < count; i++) {
+        if (!check_pages(pages, i, width, call->k, why))
+            return false;
+        attn_sequence *sequence = add_sequence(batch, call, extent_of(call->q, cu_q, i),
+                                               (extent){0, pages->ends.at[i] - pages->begins.at[i]});
+        sequence->page_ids = batch->caller_pages.ids + i * width;
+        sequence->first_slot = pages->begins.at[i];
+    }
+    add_padding(batch, call, cu_q, true);
+    return attn_batch_finish(batch, call, count, why);
+}

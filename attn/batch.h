@@ -1,0 +1,38 @@
+// The gate: turns a call into a batch, or says which rule it breaks.
+// The caller frees the batch with attn_batch_free, also after a failure.
+#pragma once
+
+#include "attn/validate.h"
+
+// Numbers from a message.
+typedef struct {
+    const int64_t *at;
+    int64_t count;
+} attn_offsets;
+
+// A batch over the call's own k and v. With offsets it is packed: they say where each sequence
+// starts, and where the last one ends. Without, it is dense.
+bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
+                          attn_offsets cu_k, fault *why);
+
+// Pages that the caller manages: k and v are [pages, page size, kv_heads, dim]. The slots of the
+// pages in row i of the table, laid end to end, hold sequence i's keys from begins[i] to ends[i].
+typedef struct {
+    attn_offsets table; // [sequences, width]
+    attn_offsets begins, ends;
+} attn_key_pages;
+
+// A forward batch over such pages. q is packed if there are offsets, else dense.
+bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
+                           const attn_key_pages *pages, fault *why);
+
+// The parts that the cache's steps share.
+
+// Points a sequence at its rows: in a dense tensor those of batch entry `first_query` and
+// `first_key`, in a packed one those from these tokens on.
+void attn_sequence_bind(attn_sequence *sequence, const attn_call *call, int64_t first_query,
+                        int64_t first_key);
+
+// Checks and binds the mask, bias, slopes and sinks, once the sequences are there. The first
+// `count` of those are the caller's; the rest are padding.
+bool attn_batch_finish(attn_batch *batch, const attn_call *call, int64_t count, fault *why);

@@ -1,0 +1,144 @@
+// Flash attention backward, in one pass of five matrix products:
+//
+//   for each block of the tile's keys
+//       for each strip of its rows      P and dS (gradient.h); dq += dS K; dk += dS' q; dv += P' dO
+//       pass the block's dk and dv down the chain
+//   store dq
+//
+// The tiles of a sequence run side by side, and each adds its share of a block's dk and dv when
+// the one before it has (see attn_plan_build_chains). So the sums have one order and need no
+// atomics, and one long sequence is a pipeline for as many workers as it has tiles.
+#pragma once
+
+#include <sched.h>
+
+#include "attn/cpu/kernel/gradient.h"
+
+static bool reaches(attn_span keys, int64_t origin)
+{
+    return attn_span_length(attn_span_clip(keys, block_at(origin))) > 0;
+}
+
+// The keys in any query's window.
+static attn_span keys_in_reach(const task *t)
+{
+    const attn_sequence *sequence = t->sequence;
+    return sequence->queries == 0
+               ? (attn_span){0}
+               : (attn_span){attn_visible_keys(t->batch, sequence, 0).begin,
+                             attn_visible_keys(t->batch, sequence, sequence->queries - 1).end};
+}
+
+static void store_key_gradients(const task *t, int64_t key, float *sums)
+{
+    const attn_kv_shape *kv = &t->batch->kv;
+    float *dv = sums + t->dims;
+    if (t->batch->options.dropout != 0) {
+        float gain = (float)dropout_gain(&t->batch->options);
+        for (int64_t i = 0; i < t->v_dims; i += LANES)
+            vec_store(dv + i, vec_load(dv + i) * gain);
+    }
+    store_result(t->pass, kv->dtype, row_at(&t->sequence->dk, key, t->kv_head, kv->head_dim), sums);
+    store_result(t->pass, kv->dtype, row_at(&t->sequence->dv, key, t->kv_head, kv->v_head_dim), dv);
+}
+
+static void store_zeros_out_of_reach(const task *t)
+{
+    attn_span reach = keys_in_reach(t);
+    clear_floats(t->scratch->key_sums, key_sum_floats(&t->batch->kv));
+    for (int64_t key = 0; key < reach.begin; key++)
+        store_key_gradients(t, key, t->scratch->key_sums);
+    for (int64_t key = reach.end; key < t->sequence->keys; key++)
+        store_key_gradients(t, key, t->scratch->key_sums);
+}
+
+// A tile's counter holds the end of the last block that it has passed on.
+static atomic_long *counter_of(const task *t, int64_t counter)
+{
+    return &t->pass->counters[t->kv_head * t->pass->plan->counters + counter];
+}
+
+// The tile before has begun, and as a rule is ahead. False if told to stop, as it then is too.
+static bool wait_for_turn(const task *t, const attn_work *work, int64_t origin)
+{
+    while (atomic_load_explicit(counter_of(t, work->counter - 1), memory_order_acquire) <= origin) {
+        if (attn_stop_reason(t->pass->stop))
+            return false;
+        sched_yield();
+    }
+    return true;
+}
+
+// Adds the sums so far to this tile's, and hands them to the next tile or, if no other reaches the
+// block, stores them. So a sequence of one tile needs no slots.
+static bool pass_on(const task *t, const attn_work *work, int64_t origin, attn_span keys)
+{
+    bool first = !reaches(work->keys_before, origin);
+    bool last = !reaches(work->keys_after, origin);
+    if (!first && !wait_for_turn(t, work, origin))
+        return false;
+
+    int64_t pitch = key_sum_floats(&t->batch->kv);
+    int64_t first_slot = t->kv_head * t->pass->plan->slots + work->first_slot;
+    for (int64_t key = keys.begin; key < keys.end; key++) {
+        float *own = t->scratch->key_sums + (key - origin) * pitch;
+        int64_t slot = (first_slot + key) * pitch;
+        for (int64_t i = 0; i < pitch && !first; i += LANES)
+            vec_store(own + i, vec_load(own + i) + vec_load(t->pass->slots + slot + i));
+        if (last)
+            store_key_gradients(t, key, own);
+        else
+            memcpy(t->pass->slots + slot, own, (size_t)pitch * sizeof *own);
+    }
+    if (!last)
+        atomic_store_explicit(counter_of(t, work->counter), origin + BLOCK_KEYS, memory_order_release);
+    return true;
+}
+
+static void differentiate_block(const task *t, int64_t origin, matrix dq)
+{
+    gradient_block block;
+    if (!load_gradient_block(t, origin, &block))
+        return;
+    const cpu_scratch *scratch = t->scratch;
+    int64_t pitch = key_sum_floats(&t->batch->kv);
+    for (int64_t first = 0; first < t->rows; first += STRIP_ROWS) {
+        strip s;
+        if (!strip_begin(&s, t, first))
+            continue;
+        differentiate_strip(t, &s, &block, WITH_RESPECT_TO_DOT);
+        strip_add_transposed(&s, scratch->scores, output_gradients_of(t), scratch->key_sums + t->dims,
+                             pitch);
+        strip_add_transposed(&s, scratch->d_scores, queries_of(t), scratch->key_sums, pitch);
+        strip_add_values(&s, scratch->d_scores, &block.keys, dq);
+    }
+}
+
+static bool backward(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch)
+{
+    const attn_work *work = work_of(pass, ticket);
+    const attn_kv_shape *kv = &pass->batch->kv;
+    task t = task_begin_planned(pass, ticket, scratch);
+    load_saved(&t);
+    matrix dq = {scratch->dq, t.dims, kv->head_dim};
+    clear_floats(dq.data, t.rows * dq.pitch);
+
+    int64_t pitch = key_sum_floats(kv);
+    for (int64_t origin = round_down(work->keys.begin, BLOCK_KEYS); reaches(work->keys, origin);
+         origin += BLOCK_KEYS) {
+        attn_span keys = attn_span_clip(keys_in_reach(&t), block_at(origin));
+        clear_floats(scratch->key_sums + (keys.begin - origin) * pitch, attn_span_length(keys) * pitch);
+        differentiate_block(&t, origin, dq);
+        if (!pass_on(&t, work, origin, keys) ||
+            (origin % ATTN_SPLIT_KEYS == 0 && attn_stop_reason(pass->stop)))
+            return false;
+    }
+
+    for (int64_t i = 0; i < t.rows; i++)
+        store_result(pass, pass->batch->dtype,
+                     row_at(&t.sequence->dq, scratch->rows[i].query, scratch->rows[i].head, dq.count),
+                     dq.data + i * dq.pitch);
+    if (work->rows.begin == 0)
+        store_zeros_out_of_reach(&t);
+    return true;
+}

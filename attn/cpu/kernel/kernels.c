@@ -1,0 +1,16 @@
+// The kernels, as one translation unit that is compiled once for each instruction set.
+//
+//   vec.h                               vectors
+//   pack.h, tile.h, softmax.h           conversions, register tiles, the softmax state
+//   task.h, scores.h, strip.h           rows, what they see, and their products with a block
+//   forward.h                           the algorithm
+//   gradient.h, backward.h, broadcast.h its derivatives
+#include "attn/cpu/kernel/backward.h"
+#include "attn/cpu/kernel/broadcast.h"
+#include "attn/cpu/kernel/forward.h"
+
+const cpu_kernels ISA_KERNELS = {.name = ISA_NAME,
+                                 .forward = forward,
+                                 .backward = backward,
+                                 .bias_gradient = bias_gradient,
+                                 .sink_gradient = sink_gradient};

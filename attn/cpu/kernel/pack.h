@@ -1,0 +1,117 @@
+// Moving data between the caller's rows, of any dtype and strides, and the kernels' fp32.
+#pragma once
+
+#include <math.h>
+
+#include "attn/cpu/kernels.h"
+#include "attn/cpu/kernel/vec.h"
+
+// A row of `count` elements, `stride` bytes apart.
+typedef struct {
+    char *data;
+    int64_t stride, count;
+} row_view;
+
+INLINE void widen_as(attn_dtype dtype, float *to, int64_t pitch, row_view row)
+{
+    int64_t size = attn_dtype_size(dtype);
+    uint64_t whole = row.stride == size ? (uint64_t)round_down(row.count, LANES) : 0;
+    for (uint64_t i = 0; i < whole; i += LANES)
+        vec_store(to + i / PANEL * pitch + i % PANEL, vec_load_as(dtype, row.data + i * size));
+    for (int64_t i = (int64_t)whole; i < row.count; i++)
+        to[i / PANEL * pitch + i % PANEL] = attn_load(dtype, row.data + i * row.stride);
+}
+
+// Element i goes to to[i / 16 * pitch + i % 16], so a pitch of 16 makes a plain copy.
+static void widen(attn_dtype dtype, float *to, int64_t pitch, row_view row)
+{
+    if (dtype == ATTN_F32)
+        widen_as(ATTN_F32, to, pitch, row);
+    else if (dtype == ATTN_F16)
+        widen_as(ATTN_F16, to, pitch, row);
+    else
+        widen_as(ATTN_BF16, to, pitch, row);
+}
+
+INLINE bool narrow_as(attn_dtype dtype, row_view row, const float *from)
+{
+    int64_t size = attn_dtype_size(dtype);
+    int64_t whole = row.stride == size ? round_down(row.count, LANES) : 0;
+    vec_int fit = ~(vec_int){0};
+    for (int64_t i = 0; i < whole; i += LANES) {
+        vec values = vec_load(from + i);
+        fit &= vec_abs(values) < attn_dtype_overflow(dtype);
+        vec_store_as(dtype, row.data + i * size, values);
+    }
+    bool finite = !vec_true_lanes(~fit);
+    for (int64_t i = whole; i < row.count; i++) {
+        finite &= fabsf(from[i]) < attn_dtype_overflow(dtype);
+        attn_store(dtype, row.data + i * row.stride, from[i]);
+    }
+    return finite;
+}
+
+// Whether all that it stored is finite.
+static bool narrow(attn_dtype dtype, row_view row, const float *from)
+{
+    return dtype == ATTN_F32   ? narrow_as(ATTN_F32, row, from)
+           : dtype == ATTN_F16 ? narrow_as(ATTN_F16, row, from)
+                               : narrow_as(ATTN_BF16, row, from);
+}
+
+static inline row_view row_at(const attn_rows *rows, int64_t token, int64_t head, int64_t count)
+{
+    return (row_view){attn_row(rows, token, head), rows->dim_stride, count};
+}
+
+static inline row_view row_part(row_view row, attn_span part)
+{
+    return (row_view){row.data + part.begin * row.stride, row.stride, attn_span_length(part)};
+}
+
+static inline void clear_floats(float *to, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_store(to + i, vec_splat(0));
+}
+
+// 16 rows to [dims, 16]. Element d of row r is at r * row_pitch + d / 16 * pitch + d % 16.
+static void transpose_rows(float *to, const float *rows, int64_t row_pitch, int64_t pitch,
+                           int64_t dims)
+{
+    for (int64_t dim = 0; dim < dims; dim += LANES) {
+        const float *column = rows + dim / PANEL * pitch + dim % PANEL;
+        for (int64_t row = 0; row < PANEL; row += LANES) {
+            vec square[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = vec_load(column + (row + i) * row_pitch);
+            vec_transpose(square);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                vec_store(to + (dim + i) * PANEL + row, square[i]);
+        }
+    }
+}
+
+// Zeroes the slots in `slots`, one bit each, of a panel's squares.
+static void clear_slots(float *squares, int64_t dims, uint32_t slots)
+{
+    for (; slots; slots &= slots - 1)
+        for (int64_t dim = 0; dim < dims; dim += PANEL)
+            clear_floats(squares + dim * PANEL + __builtin_ctz(slots) * PANEL, PANEL);
+}
+
+// Widens the keys in `slots` of the panel that starts at key `first`. Both K and V come out as V
+// lies in a panel, with the lanes on dims. No other key is read.
+static void widen_keys(float *k, float *v, const attn_batch *batch, const attn_sequence *sequence,
+                       int64_t kv_head, int64_t first, uint32_t slots)
+{
+    const attn_kv_shape *kv = &batch->kv;
+    for (; slots; slots &= slots - 1) {
+        int64_t slot = __builtin_ctz(slots);
+        attn_key key = key_in_rows(batch, sequence, kv_head, first + slot);
+        widen(kv->dtype, k + slot * PANEL, SQUARE, row_at(&key.k, 0, 0, kv->head_dim));
+        widen(kv->dtype, v + slot * PANEL, SQUARE, row_at(&key.v, 0, 0, kv->v_head_dim));
+    }
+}

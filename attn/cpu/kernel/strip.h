@@ -1,0 +1,135 @@
+// A strip: up to STRIP_ROWS of a task's rows against one block, and the matrix products between
+// them. Each covers only the keys that a register tile's rows see. Weights and scores are
+// [STRIP_ROWS, BLOCK_KEYS].
+#pragma once
+
+#include "attn/cpu/kernel/scores.h"
+#include "attn/cpu/kernel/tile.h"
+
+#define TILE_COLUMNS ((int64_t)TILE_VECS * LANES)
+
+typedef struct {
+    int64_t first, rows; // of the task's
+    attn_span keys;      // that any row sees, relative to the block
+    attn_span tile_keys[STRIP_ROWS / TILE_ROWS];
+    // Sums start afresh at each multiple of this many terms and are then added to their total.
+    // Rounding grows with a sum's length, and a long one would show in an fp32 result.
+    int64_t run;
+} strip;
+
+// False if the strip's rows see nothing of the block.
+static inline bool strip_begin(strip *s, const task *t, int64_t first)
+{
+    s->first = first;
+    s->rows = min64(STRIP_ROWS, t->rows - first);
+    s->run = t->batch->dtype == ATTN_F32 ? 32 : BLOCK_KEYS;
+    key_set any = 0;
+    for (int64_t row = 0; row < s->rows; row += TILE_ROWS) {
+        key_set keys = 0;
+        for (int64_t i = row; i < min64(row + TILE_ROWS, s->rows); i++)
+            keys |= t->scratch->visible[first + i];
+        s->tile_keys[row / TILE_ROWS] = span_of(keys);
+        any |= keys;
+    }
+    s->keys = span_of(any);
+    return any != 0;
+}
+
+// The columns that get scores, in this row of the strip.
+static inline attn_span strip_columns(const strip *s, int64_t row)
+{
+    return whole_vectors(s->tile_keys[row / TILE_ROWS]);
+}
+
+// A task's [rows, count] floats.
+typedef struct {
+    float *data;
+    int64_t pitch, count;
+} matrix;
+
+// In each product the inner loop moves the left operand, so that a piece of the right stays in L1.
+
+// scores = scale * rows K
+static void strip_scores(const strip *s, matrix rows, const key_block *block, float scale,
+                         float *scores)
+{
+    tile_operands op = {.left_pitch = rows.pitch,
+                        .block = block,
+                        .result_pitch = BLOCK_KEYS,
+                        .depth = {0, rows.count},
+                        .scale = scale};
+    for (int64_t key = round_down(s->keys.begin, TILE_COLUMNS); key < s->keys.end; key += TILE_COLUMNS) {
+        for (int64_t row = 0; row < s->rows; row += TILE_ROWS) {
+            attn_span columns =
+                attn_span_clip(strip_columns(s, row), (attn_span){key, key + TILE_COLUMNS});
+            if (columns.begin == columns.end)
+                continue;
+            op.left = rows.data + (s->first + row) * rows.pitch;
+            op.result = scores + row * BLOCK_KEYS;
+            op.column = columns.begin;
+            multiply_scores(&op, min64(TILE_ROWS, s->rows - row), attn_span_length(columns) / LANES);
+        }
+    }
+}
+
+// The first run of `terms`, from `begin` on.
+static inline attn_span run_from(const strip *s, int64_t begin, attn_span terms)
+{
+    return (attn_span){begin, min64((begin | (s->run - 1)) + 1, terms.end)};
+}
+
+static inline int64_t vectors_from(int64_t column, int64_t count)
+{
+    return min64(TILE_VECS, ceil_div(count - column, LANES));
+}
+
+// sums += weights V
+static void strip_add_values(const strip *s, const float *weights, const key_block *block,
+                             matrix sums)
+{
+    tile_operands op = {.block = block, .result_pitch = sums.pitch};
+    for (op.column = 0; op.column < sums.count; op.column += TILE_COLUMNS) {
+        for (int64_t row = 0; row < s->rows; row += TILE_ROWS) {
+            op.left = weights + row * BLOCK_KEYS;
+            op.result = sums.data + (s->first + row) * sums.pitch;
+            attn_span keys = s->tile_keys[row / TILE_ROWS];
+            for (int64_t key = keys.begin; key < keys.end; key = op.depth.end) {
+                op.depth = run_from(s, key, keys);
+                multiply_values(&op, min64(TILE_ROWS, s->rows - row),
+                                vectors_from(op.column, sums.count));
+            }
+        }
+    }
+}
+
+// sums[key] += weights' rows. Here every row needs weights for all of s->keys.
+static void strip_add_transposed(const strip *s, const float *weights, matrix rows, float *sums,
+                                 int64_t sums_pitch)
+{
+    tile_operands op = {.right = rows.data + s->first * rows.pitch,
+                        .right_pitch = rows.pitch,
+                        .result_pitch = sums_pitch};
+    for (op.column = 0; op.column < rows.count; op.column += TILE_COLUMNS) {
+        for (int64_t key = s->keys.begin; key < s->keys.end; key += TILE_ROWS) {
+            op.left = weights + key;
+            op.result = sums + key * sums_pitch;
+            for (int64_t row = 0; row < s->rows; row = op.depth.end) {
+                op.depth = run_from(s, row, (attn_span){0, s->rows});
+                multiply_transposed(&op, min64(TILE_ROWS, s->keys.end - key),
+                                    vectors_from(op.column, rows.count));
+            }
+        }
+    }
+}
+
+static inline matrix queries_of(const task *t)
+{
+    return (matrix){t->scratch->q, t->dims, t->batch->kv.head_dim};
+}
+
+// The keys between the first and the last that are seen, which no row sees. Their weights are 0,
+// but 0 times NaN is not, so zeros stand in for them.
+static inline key_set holes_in(key_set seen)
+{
+    return keys_in(span_of(seen)) & ~seen;
+}

@@ -1,0 +1,100 @@
+// What the back end asks of the kernels, which are built once for each instruction set.
+#pragma once
+
+#include "attn/backend.h"
+#include "attn/cpu/layout.h"
+#include "attn/plan.h"
+
+// The softmax is brought up to date once per block of keys. Blocks sit at multiples of this.
+#define BLOCK_KEYS ((int64_t)128)
+#define BLOCK_PANELS (BLOCK_KEYS / PANEL)
+// Rows whose scores for one block are held together. A multiple of every TILE_ROWS.
+#define STRIP_ROWS ((int64_t)48)
+
+_Static_assert(ATTN_SPLIT_KEYS % BLOCK_KEYS == 0, "a block must lie within one split");
+
+// A row's softmax state, in floats:
+//
+//   [v_head_dim, padded to 16]   the output, not yet divided by the sum
+//   [16]                         the sum of the weights, lane by lane
+//   [16]                         the largest score, in the first
+static inline int64_t state_floats(const attn_kv_shape *kv)
+{
+    return round_up(kv->v_head_dim, PANEL) + 2 * PANEL;
+}
+
+// A key's gradients while they are being summed, in floats: dk and then dv, each padded to 16.
+static inline int64_t key_sum_floats(const attn_kv_shape *kv)
+{
+    return panel_elements(kv) / PANEL;
+}
+
+// Some of a block's keys, one bit each.
+typedef unsigned __int128 key_set;
+
+typedef struct {
+    int64_t query, head;
+    attn_span window;
+    // Backward only. A weight is e^(score - max) * inverse_sum.
+    float max, inverse_sum;
+    float delta; // dO.O
+    float d_lse;
+} row_info;
+
+// One worker's memory, for tiles of up to pass->tile_rows rows. Dims are padded to 16.
+typedef struct {
+    row_info *rows;
+    key_set *visible; // [rows], in the current block
+    float *q;         // [rows, head_dim]
+    float *scores;    // [STRIP_ROWS, BLOCK_KEYS]
+    float *panels;    // [BLOCK_PANELS] panels in fp32; in backward, K twice and V
+    float *staging;   // [3, 16, the larger dim]: rows on their way to being transposed
+
+    // Forward only.
+    float *total; // [rows] states, over all the keys so far
+    float *split; // [rows] states, over the current split
+
+    // Backward only.
+    float *d_out, *dq; // [rows, dim]; d_out has rows up to a multiple of 16
+    float *d_scores;   // [STRIP_ROWS, BLOCK_KEYS]
+    float *key_sums;   // [BLOCK_KEYS] of key_sum_floats
+    double *bias_sums; // [rows, BLOCK_KEYS]
+} cpu_scratch;
+
+// One pass over a batch, shared by its workers.
+typedef struct {
+    const attn_batch *batch;
+    const attn_plan *plan;
+    const attn_stop *stop;
+    int64_t tile_rows;
+    float *slots;           // [kv_heads, plan->slots] states, or keys' sums
+    atomic_long *counters;  // [kv_heads, plan->counters]
+    atomic_bool not_finite; // something that was stored
+} cpu_pass;
+
+// Does one of a pass's numbered pieces of work. False if it was told to stop.
+typedef bool cpu_kernel(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch);
+
+typedef struct {
+    const char *name;
+    // Tickets number the plan's (item, KV head) pairs.
+    cpu_kernel *forward, *backward;
+    // Tickets number the tiles of d_bias, and the heads.
+    cpu_kernel *bias_gradient, *sink_gradient;
+} cpu_kernels;
+
+// A tile of d_bias is one sequence and head, by tile_rows queries, by one block.
+static inline void bias_tile_counts(const cpu_pass *pass, int64_t counts[4])
+{
+    const int64_t *shape = pass->batch->d_bias.shape;
+    counts[0] = shape[0];
+    counts[1] = shape[1];
+    counts[2] = ceil_div(shape[2], pass->tile_rows);
+    counts[3] = ceil_div(shape[3], BLOCK_KEYS);
+}
+
+extern const cpu_kernels cpu_kernels_avx512, cpu_kernels_avx2, cpu_kernels_neon,
+    cpu_kernels_portable;
+
+// By the name of an instruction set that this CPU runs, or "auto" for the best.
+const cpu_kernels *cpu_kernels_find(const char *isa, fault *why);
