@@ -43,8 +43,8 @@ typedef struct {
 } attn_page_table;
 
 // What a forward pass saves for the backward one: for each row, this many floats and then its
-// output, unrounded and before dropout's rescaling. The largest score and the sum stay apart because
-// at scores of 1e8 their log-sum-exp has lost the sum. A row that saw no key has the sum 0.
+// output, unrounded and before dropout's rescaling. The largest score and the sum stay apart
+// because at scores of 1e8 their log-sum-exp has lost the sum. A row that saw no key has the sum 0.
 enum { ATTN_SAVED_MAX, ATTN_SAVED_SUM, ATTN_SAVED_OUT };
 
 // In the optional tensors `data` is NULL if they are absent. A broadcast axis has the stride 0.

@@ -140,7 +140,8 @@ static extent extent_of(const attn_tensor *tensor, attn_offsets offsets, int64_t
 
 // Rows outside the offsets become sequences with only queries or only keys. So their outputs and
 // gradients are written like any others.
-static void add_padding(attn_batch *batch, const attn_call *call, attn_offsets offsets, bool queries)
+static void add_padding(attn_batch *batch, const attn_call *call, attn_offsets offsets,
+                        bool queries)
 {
     if (offsets.count == 0)
         return;
@@ -176,7 +177,8 @@ bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets
         return INVALID(why, "cu_seqlens_q has %ld entries and cu_seqlens_k %ld; they must be equal",
                        cu_q.count, cu_k.count);
     int rank = cu_q.count ? ATTN_PACKED : ATTN_DENSE;
-    if (!attn_check_rank(call->q, "q", rank, why) || !attn_check_keys(&batch->kv, call, rank, why) ||
+    if (!attn_check_rank(call->q, "q", rank, why) ||
+        !attn_check_keys(&batch->kv, call, rank, why) ||
         !attn_check_queries(batch, call, rank, why) ||
         !check_offsets(cu_q, "cu_seqlens_q", call->q, why) ||
         !check_offsets(cu_k, "cu_seqlens_k", call->k, why))
@@ -262,8 +264,9 @@ bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offset
     for (int64_t i = 0; i < count; i++) {
         if (!check_pages(pages, i, width, call->k, why))
             return false;
-        attn_sequence *sequence = add_sequence(batch, call, extent_of(call->q, cu_q, i),
-                                               (extent){0, pages->ends.at[i] - pages->begins.at[i]});
+        attn_sequence *sequence =
+            add_sequence(batch, call, extent_of(call->q, cu_q, i),
+                         (extent){0, pages->ends.at[i] - pages->begins.at[i]});
         sequence->page_ids = batch->caller_pages.ids + i * width;
         sequence->first_slot = pages->begins.at[i];
     }

@@ -28,8 +28,8 @@ static int64_t first_bad(attn_dtype dtype, const attn_rows *rows, int64_t token,
 }
 
 // Completes the report, and returns true.
-__attribute__((format(printf, 4, 5))) static bool blame(const search *s, bool overflow,
-                                                        const char *culprit, const char *format, ...)
+__attribute__((format(printf, 4, 5))) static bool
+blame(const search *s, bool overflow, const char *culprit, const char *format, ...)
 {
     attn_report *report = s->report;
     report->overflow = overflow;
@@ -47,8 +47,11 @@ __attribute__((format(printf, 4, 5))) static bool blame(const search *s, bool ov
 static bool blame_input(const search *s, const char *name, double value, int64_t head, int64_t row)
 {
     return blame(s, false, name, "the input %s was already %s at sequence %ld, head %ld, row %ld",
-                 name, isnan(value) ? "NaN" : value > 0 ? "inf" : "-inf", s->sequence->index, head,
-                 row);
+                 name,
+                 isnan(value) ? "NaN"
+                 : value > 0  ? "inf"
+                              : "-inf",
+                 s->sequence->index, head, row);
 }
 
 // ---- Inputs that were already not finite ----
@@ -79,7 +82,8 @@ static bool check_rows(const search *s, const char *name, attn_dtype dtype, cons
         for (int64_t head = s->heads.begin; head < s->heads.end; head++) {
             int64_t dim = first_bad(dtype, rows, query, head, dims);
             if (dim >= 0 && (rows == &s->sequence->d_lse || sees_any_key(s, query, head)))
-                return blame_input(s, name, attn_element(dtype, rows, query, head, dim), head, query);
+                return blame_input(s, name, attn_element(dtype, rows, query, head, dim), head,
+                                   query);
         }
     }
     return false;
@@ -169,8 +173,9 @@ static attn_exact running_dot(const search *s, const attn_rows *rows, int64_t qu
 static bool blame_overflow(const search *s, const char *what, double value, int64_t query,
                            int64_t head, int64_t key)
 {
-    return blame(s, true, what, "%s overflows float32: it reaches %.3g at head %ld, row %ld, key %ld",
-                 what, value, head, query, key);
+    return blame(s, true, what,
+                 "%s overflows float32: it reaches %.3g at head %ld, row %ld, key %ld", what, value,
+                 head, query, key);
 }
 
 static bool check_overflow(const search *s, int64_t query, int64_t head)
@@ -217,8 +222,9 @@ static bool check_value_sum(const search *s, int64_t query, int64_t head)
         bound += largest;
     }
     return bound > FLT_MAX &&
-           blame(s, true, "P.V", "P.V overflows float32: the values that row %ld sees add up to %.3g",
-                 query, bound);
+           blame(s, true, "P.V",
+                 "P.V overflows float32: the values that row %ld sees add up to %.3g", query,
+                 bound);
 }
 
 static bool check_saved(const search *s)
@@ -314,7 +320,8 @@ static void explain_bias_and_sinks(search *s)
     }
 }
 
-void attn_explain(const attn_batch *batch, bool backward, attn_key_reader *read, attn_report *report)
+void attn_explain(const attn_batch *batch, bool backward, attn_key_reader *read,
+                  attn_report *report)
 {
     search s = {.batch = batch, .backward = backward, .read = read, .report = report};
     const attn_kv_shape *kv = &batch->kv;

@@ -41,18 +41,19 @@ typedef struct {
     attn_work *items;
     int64_t count, capacity;
     int64_t counters, slots; // per KV head
-    int64_t tile_rows;           // of the largest tile
-    double cost;                 // of the whole batch
+    int64_t tile_rows;       // of the largest tile
+    double cost;             // of the whole batch
 } attn_plan;
 
 bool attn_plan_build(attn_plan *plan, const attn_batch *batch, const attn_plan_limits *limits,
                      fault *why);
 // For backward. A tile owns its rows of dq, but all of a sequence's tiles add to its dk and dv. So
-// they form a chain, from the last rows to the first, and add in that order; and their size is fixed,
-// so that the sums are the same whatever the number of workers. Each tile is listed after the one
-// before it, and has the next counter: taken in order, items never wait for one that has not begun.
-// A sequence with keys and no queries gets a tile without rows.
-bool attn_plan_build_chains(attn_plan *plan, const attn_batch *batch, int64_t tile_rows, fault *why);
+// they form a chain, from the last rows to the first, and add in that order; and their size is
+// fixed, so that the sums are the same whatever the number of workers. Each tile is listed after
+// the one before it, and has the next counter: taken in order, items never wait for one that has
+// not begun. A sequence with keys and no queries gets a tile without rows.
+bool attn_plan_build_chains(attn_plan *plan, const attn_batch *batch, int64_t tile_rows,
+                            fault *why);
 
 void attn_plan_free(attn_plan *plan);
 

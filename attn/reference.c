@@ -46,7 +46,8 @@ static double bias_of(const attn_batch *batch, const attn_sequence *sequence, in
                                : 0;
 }
 
-// The window is spelled out, rather than taken from attn_visible_keys, so that each checks the other.
+// The window is spelled out, rather than taken from attn_visible_keys, so that each checks the
+// other.
 bool attn_sees(const attn_batch *batch, const attn_sequence *sequence, int64_t query, int64_t head,
                int64_t key)
 {
@@ -143,7 +144,8 @@ static void add_row_gradients(place at, attn_reference_gradients *sums)
     // What raising any one score does through the denominator: dlse - dO.O
     attn_exact common = exactly(attn_scalar(&sequence->d_lse, at.query, at.head, 0));
     for (int64_t d = 0; d < kv->v_head_dim; d++)
-        add(&common, row.out[d], -attn_element(batch->dtype, &sequence->d_out, at.query, at.head, d));
+        add(&common, row.out[d],
+            -attn_element(batch->dtype, &sequence->d_out, at.query, at.head, d));
     add(&sums->d_sinks[at.head], common,
         weight_of(&row, attn_scalar(&sequence->sinks, at.query, at.head, -INFINITY)));
 
@@ -153,7 +155,8 @@ static void add_row_gradients(place at, attn_reference_gradients *sums)
         if (!meet(at, j, &key))
             continue;
         double weight = weight_of(&row, key.score.value);
-        attn_exact *d_score = &sums->d_scores[(at.head * sequence->queries + at.query) * sequence->keys + j];
+        attn_exact *d_score =
+            &sums->d_scores[(at.head * sequence->queries + at.query) * sequence->keys + j];
         add(d_score, common, weight);
         add(d_score, dot_product(at, &sequence->d_out, &key.stored.v, kv->v_head_dim),
             weight * key.kept);

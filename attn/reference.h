@@ -4,7 +4,8 @@
 
 #include "attn/attn.h"
 
-// A result, and what it would be if every term of its sums were positive. Errors are bounded in that.
+// A result, and what it would be if every term of its sums were positive. Errors are bounded in
+// that.
 typedef struct {
     double value, magnitude;
 } attn_exact;

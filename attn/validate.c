@@ -205,6 +205,6 @@ bool attn_check_terms(const attn_call *call, const int64_t full[4], fault *why)
                       check_broadcast(bias, 4, full, ragged, axes, why))) &&
            (!slopes || (check_dtype(slopes, slopes->dtype == ATTN_F32, "float32", why) &&
                         check_broadcast(slopes, 2, full, 2, "[batch, heads]", why))) &&
-           (!call->sinks ||
-            attn_check_tensor(call->sinks, ATTN_F32, 1, &full[1], "one float32 for each head", why));
+           (!call->sinks || attn_check_tensor(call->sinks, ATTN_F32, 1, &full[1],
+                                              "one float32 for each head", why));
 }

@@ -20,7 +20,7 @@ command command_open_sequence, command_get_sequence, command_truncate_sequence,
 command command_begin_step, command_commit_step, command_abort_step;
 
 // commands_attention.c
-command command_forward, command_run_layer, command_cancel;
+command command_forward, command_backward, command_run_layer, command_cancel;
 
 // Sends `reply` under the request's id, or an empty one if it is NULL. Returns true.
 bool command_reply(session *client, const request *asked, Attnd__Reply *reply);

@@ -3,7 +3,7 @@
 
 #include "server/commands.h"
 
-#define MAX_TENSORS 5
+#define MAX_TENSORS 17
 
 typedef struct {
     job work;
@@ -67,23 +67,54 @@ static bool allocate_reply(request_job *pending, int64_t bytes, fault *why)
     return bytes == 0 || pending->reply_payload;
 }
 
-static bool decode_call(request_job *pending, const Attnd__Attention *wire, region *payload,
+static bool decode_gradients(request_job *pending, const Attnd__Backward *wire, region *payload,
+                             fault *why)
+{
+    attn_call *call = &pending->call;
+    region *reply = pending->reply_payload;
+    return resolve(pending, wire->dout, "dout", payload, &call->d_out, why) &&
+           resolve(pending, wire->dlse, "dlse", payload, &call->d_lse, why) &&
+           resolve(pending, wire->dq, "dq", reply, &call->dq, why) &&
+           resolve(pending, wire->dk, "dk", reply, &call->dk, why) &&
+           resolve(pending, wire->dv, "dv", reply, &call->dv, why) &&
+           resolve(pending, wire->dbias, "dbias", reply, &call->d_bias, why) &&
+           resolve(pending, wire->dsinks, "dsinks", reply, &call->d_sinks, why);
+}
+
+static bool decode_call(request_job *pending, const Attnd__Attention *wire, const request *asked,
                         fault *why)
 {
     if (!wire)
         return INVALID(why, "the request has no attention field");
+    if (!allocate_reply(pending, wire->reply_payload_bytes, why))
+        return false;
     attn_call *call = &pending->call;
-    call->has_scale = wire->optional_scale_case != 0;
-    call->scale = wire->scale;
-    call->causal = wire->causal;
-    call->window_left = wire->optional_window_left_case ? wire->window_left : -1;
-    call->window_right = wire->optional_window_right_case ? wire->window_right : -1;
-    return allocate_reply(pending, wire->reply_payload_bytes, why) &&
-           resolve(pending, wire->q, "q", payload, &call->q, why) &&
+    *call = (attn_call){
+        .backward = asked->message->body_case == ATTND__REQUEST__BODY_BACKWARD,
+        .has_scale = wire->optional_scale_case != 0,
+        .scale = wire->scale,
+        .causal = wire->causal,
+        .top_left = wire->top_left,
+        .window_left = wire->optional_window_left_case ? wire->window_left : -1,
+        .window_right = wire->optional_window_right_case ? wire->window_right : -1,
+        .softcap = wire->softcap,
+        .dropout = wire->dropout,
+        .seed = wire->dropout_seed,
+    };
+    region *payload = asked->payload;
+    region *reply = pending->reply_payload;
+    return resolve(pending, wire->q, "q", payload, &call->q, why) &&
            resolve(pending, wire->k, "k", payload, &call->k, why) &&
            resolve(pending, wire->v, "v", payload, &call->v, why) &&
-           resolve(pending, wire->out, "out", pending->reply_payload, &call->out, why) &&
-           resolve(pending, wire->lse, "lse", pending->reply_payload, &call->lse, why);
+           resolve(pending, wire->mask, "mask", payload, &call->mask, why) &&
+           resolve(pending, wire->bias, "bias", payload, &call->bias, why) &&
+           resolve(pending, wire->alibi_slopes, "alibi_slopes", payload, &call->slopes, why) &&
+           resolve(pending, wire->sinks, "sinks", payload, &call->sinks, why) &&
+           resolve(pending, wire->out, "out", reply, &call->out, why) &&
+           resolve(pending, wire->lse, "lse", reply, &call->lse, why) &&
+           resolve(pending, wire->saved, "saved", call->backward ? payload : reply, &call->saved,
+                   why) &&
+           (!call->backward || decode_gradients(pending, asked->message->backward, payload, why));
 }
 
 static request_job *create_job(session *client, const request *asked, const Attnd__Attention *wire,
@@ -95,7 +126,7 @@ static request_job *create_job(session *client, const request *asked, const Attn
     pending->client = client;
     pending->id = asked->message->id;
     pending->work.stop.deadline_ns = asked->deadline_ns;
-    if (!decode_call(pending, wire, asked->payload, why)) {
+    if (!decode_call(pending, wire, asked, why)) {
         free_job(pending);
         return NULL;
     }
@@ -103,17 +134,34 @@ static request_job *create_job(session *client, const request *asked, const Attn
     return pending;
 }
 
+static void reply_with_results(const request_job *pending)
+{
+    const attn_report *report = &pending->work.report;
+    Attnd__Reply reply = ATTND__REPLY__INIT;
+    Attnd__NonFinite found = ATTND__NON_FINITE__INIT;
+    reply.id = pending->id;
+    if (report->tensor) {
+        found.tensor = (char *)report->tensor;
+        found.sequence = report->sequence;
+        found.head = report->head;
+        found.row = report->row;
+        found.overflow = report->overflow;
+        found.culprit = (char *)report->culprit;
+        found.message = (char *)report->message;
+        reply.body_case = ATTND__REPLY__BODY_NON_FINITE;
+        reply.non_finite = &found;
+    }
+    pending->client->transport->send(pending->client, &reply, pending->reply_payload);
+}
+
 static void finish_job(job *work)
 {
     request_job *pending = CONTAINER_OF(work, request_job, work);
     session *client = pending->client;
-    if (work->result.code == FAULT_NONE) {
-        Attnd__Reply reply = ATTND__REPLY__INIT;
-        reply.id = pending->id;
-        client->transport->send(client, &reply, pending->reply_payload);
-    } else {
+    if (work->result.code == FAULT_NONE)
+        reply_with_results(pending);
+    else
         session_refuse(client, pending->id, &work->result);
-    }
     list_remove(&pending->link);
     client->job_count--;
     client->job_bytes -= pending->payload_bytes;
@@ -138,6 +186,22 @@ static bool start_job(request_job *pending, bool valid, fault *why)
     return true;
 }
 
+#define OFFSETS(message, field) ((attn_offsets){(message)->field, (int64_t)(message)->n_##field})
+
+static bool forward_batch(request_job *pending, const Attnd__Forward *forward, fault *why)
+{
+    attn_batch *batch = &pending->work.batch;
+    attn_offsets cu_q = OFFSETS(forward, cu_seqlens_q);
+    if (!forward->pages)
+        return attn_batch_from_call(batch, &pending->call, cu_q, OFFSETS(forward, cu_seqlens_k),
+                                    why);
+    if (forward->n_cu_seqlens_k > 0)
+        return INVALID(why, "the request has both pages and cu_seqlens_k; it must have one");
+    attn_key_pages pages = {OFFSETS(forward->pages, table), OFFSETS(forward->pages, begins),
+                            OFFSETS(forward->pages, ends)};
+    return attn_batch_from_pages(batch, &pending->call, cu_q, &pages, why);
+}
+
 bool command_forward(session *client, const request *asked, fault *why)
 {
     const Attnd__Forward *forward = asked->message->forward;
@@ -145,9 +209,19 @@ bool command_forward(session *client, const request *asked, fault *why)
     if (!pending)
         return false;
     pending->work.forward = true;
-    attn_offsets cu_q = {forward->cu_seqlens_q, (int64_t)forward->n_cu_seqlens_q};
-    attn_offsets cu_k = {forward->cu_seqlens_k, (int64_t)forward->n_cu_seqlens_k};
-    bool valid = attn_batch_from_call(&pending->work.batch, &pending->call, cu_q, cu_k, why);
+    return start_job(pending, forward_batch(pending, forward, why), why);
+}
+
+bool command_backward(session *client, const request *asked, fault *why)
+{
+    const Attnd__Backward *backward = asked->message->backward;
+    request_job *pending = create_job(client, asked, backward->attention, why);
+    if (!pending)
+        return false;
+    pending->work.backward = true;
+    bool valid =
+        attn_batch_from_call(&pending->work.batch, &pending->call, OFFSETS(backward, cu_seqlens_q),
+                             OFFSETS(backward, cu_seqlens_k), why);
     return start_job(pending, valid, why);
 }
 

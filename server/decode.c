@@ -106,8 +106,11 @@ bool decode_dtype(Attnd__Dtype wire, const char *owner, attn_dtype *dtype, fault
     case ATTND__DTYPE__BFLOAT16:
         *dtype = ATTN_BF16;
         return true;
+    case ATTND__DTYPE__BOOL:
+        *dtype = ATTN_BOOL;
+        return true;
     default:
-        return INVALID(why, "%s has dtype %d; it must be FLOAT32, FLOAT16 or BFLOAT16", owner,
+        return INVALID(why, "%s has dtype %d; it must be FLOAT32, FLOAT16, BFLOAT16 or BOOL", owner,
                        (int)wire);
     }
 }

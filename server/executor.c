@@ -21,7 +21,9 @@ static void run(attn_backend *backend, job *work)
     if (work->append)
         backend->append(backend, &work->batch);
     if (work->forward)
-        backend->forward(backend, &work->batch, &work->stop, &work->result);
+        backend->forward(backend, &work->batch, &work->stop, &work->report, &work->result);
+    if (work->backward)
+        backend->backward(backend, &work->batch, &work->stop, &work->report, &work->result);
 }
 
 static void *execute(void *argument)

@@ -10,9 +10,10 @@
 typedef struct job {
     attn_batch batch;
     // An append always runs, even past a deadline: later jobs count on the keys being there.
-    bool append, forward;
+    bool append, forward, backward;
     attn_stop stop;
-    fault result;                      // FAULT_NONE on success
+    fault result; // FAULT_NONE on success
+    attn_report report;
     void (*finished)(struct job *job); // on the loop thread
     list link;
 } job;

@@ -25,6 +25,7 @@ static const command_row commands[] = {
     [BODY(ADD_REGION)] = {command_add_region},
     [BODY(DROP_REGION)] = {command_drop_region},
     [BODY(FORWARD)] = {command_forward},
+    [BODY(BACKWARD)] = {command_backward},
     [BODY(OPEN_CACHE)] = {command_open_cache},
     [BODY(GET_CACHE_STATS)] = {command_get_cache_stats},
     [BODY(DROP_CACHE)] = {command_drop_cache},

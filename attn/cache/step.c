@@ -179,7 +179,7 @@ bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, at
         *sequence = (attn_sequence){.queries = entry->tokens,
                                     .keys = length_after(entry),
                                     .position = entry->sequence->length,
-.index = batch->count,
+                                    .index = batch->count,
                                     .table = entry->sequence->tables[group].view};
         attn_sequence_bind(sequence, call, row, row);
         row += entry->tokens;

@@ -5,8 +5,8 @@
 // looks, so a commit only moves the lengths and an abort only returns the pages.
 #pragma once
 
-#include "attn/cache/sequence.h"
 #include "attn/batch.h"
+#include "attn/cache/sequence.h"
 
 typedef struct kv_step kv_step;
 

@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "attn/cpu/pages.h"
 #include "attn/cpu/cpu.h"
 #include "attn/cpu/kernels.h"
+#include "attn/cpu/pages.h"
 #include "attn/cpu/team.h"
 #include "attn/cpu/workspace.h"
 #include "base/mapping.h"
@@ -118,8 +118,8 @@ typedef struct {
 static void kernel_tickets(void *context, int worker)
 {
     kernel_job *job = context;
-    for (int64_t ticket;
-         (ticket = atomic_fetch_add_explicit(&job->next, 1, memory_order_relaxed)) < job->tickets;) {
+    for (int64_t ticket; (ticket = atomic_fetch_add_explicit(&job->next, 1, memory_order_relaxed)) <
+                         job->tickets;) {
         if (attn_stop_reason(job->pass->stop) ||
             !job->kernel(job->pass, ticket, &job->cpu->workspace.scratch[worker])) {
             atomic_store(&job->stopped, true);
@@ -243,7 +243,7 @@ attn_backend *cpu_backend_create(const char *isa, int threads, fault *why)
                                 .release = release_pages,
                                 .append = append,
                                 .forward = forward,
-.backward = backward,
+                                .backward = backward,
                                 .destroy = destroy};
     return &cpu->table;
 }

@@ -40,7 +40,8 @@ static cpu_scratch carve_scratch(carver *c, const cpu_pass *pass, bool backward)
         scratch.dq = carve_floats(c, rows * dims);
         scratch.d_scores = carve_floats(c, STRIP_ROWS * BLOCK_KEYS);
         scratch.key_sums = carve_floats(c, BLOCK_KEYS * key_sum_floats(kv));
-        scratch.bias_sums = carve(c, pass->batch->d_bias.data ? rows * BLOCK_KEYS : 0, sizeof(double));
+        scratch.bias_sums =
+            carve(c, pass->batch->d_bias.data ? rows * BLOCK_KEYS : 0, sizeof(double));
     } else {
         scratch.total = carve_floats(c, rows * state_floats(kv));
         scratch.split = carve_floats(c, rows * state_floats(kv));

@@ -1,5 +1,6 @@
 # The same objects make libattnd.so and go into the attnd command, for `attnd status`.
-add_library(client OBJECT call.c client.c error.c heap.c json.c requests.c staging.c stream.c)
+add_library(client OBJECT
+  attention.c call.c client.c error.c heap.c json.c requests.c staging.c stream.c)
 target_include_directories(client PUBLIC include)
 target_link_libraries(client PUBLIC proto)
 

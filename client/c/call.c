@@ -50,6 +50,13 @@ attnd_code call_discard(attnd_call *call, const fault *why)
     return report(why);
 }
 
+attnd_code call_refuse(const fault *why, attnd_call **async)
+{
+    if (async)
+        *async = NULL;
+    return report(why);
+}
+
 // Frames the request and queues it.
 static bool enqueue(attnd_call *call, Attnd__Request *request, fault *why)
 {

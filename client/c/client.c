@@ -243,6 +243,14 @@ void *attnd_alloc(attnd_client *client, size_t bytes)
     return heap_place_of(block).memory;
 }
 
+bool attnd_is_shared(attnd_client *client, const void *memory)
+{
+    bool sharing = client->heap.shared && !client->inherited && memory;
+    heap_block *block = sharing ? heap_find(&client->heap, memory, memory) : NULL;
+    heap_release(block);
+    return block != NULL;
+}
+
 void attnd_free(void *memory)
 {
     if (memory)

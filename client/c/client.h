@@ -1,6 +1,7 @@
 // The inside of libattnd: a client, and the calls on their way through it.
 //
 //   requests.c   the public requests: each fills in a message and a call
+//   attention.c  those of them that carry tensors
 //   call.c       submitting, waiting for, completing and giving up calls
 //   stream.c     bytes to and from the socket, without ever blocking
 //   client.c     connecting, disconnecting, and fork
@@ -13,6 +14,14 @@
 
 #include "client/c/staging.h"
 #include "proto/frame.h"
+
+// A request whose body is the message at `pointer`.
+#define REQUEST(member, CASE, pointer)                                    \
+    &(Attnd__Request)                                                     \
+    {                                                                     \
+        PROTOBUF_C_MESSAGE_INIT(&attnd__request__descriptor),             \
+            .body_case = ATTND__REQUEST__BODY_##CASE, .member = (pointer) \
+    }
 
 // Turns a successful reply into the caller's results. It takes *reply by setting that to NULL.
 typedef bool reply_reader(attnd_call *call, Attnd__Reply **reply, fault *why);
@@ -84,6 +93,9 @@ attnd_call *call_create(attnd_client *client, attnd_call **async);
 attnd_code call_submit(attnd_call *call, Attnd__Request *request, attnd_call **async);
 // For a call that is not to be submitted after all.
 attnd_code call_discard(attnd_call *call, const fault *why);
+
+// Likewise, before there is a call.
+attnd_code call_refuse(const fault *why, attnd_call **async);
 
 // The rest need the lock.
 

@@ -14,7 +14,7 @@
 // A region costs memory only where it has been touched, so it can be generous.
 #define MIN_REGION_BYTES (64 * MIB)
 // Touched memory in empty regions that is kept for reuse: fresh pages cost a fault at each end.
-#define MAX_IDLE_BYTES (256 * MIB)
+#define MAX_IDLE_BYTES GIB
 
 typedef struct {
     heap *heap; // NULL once that has closed
@@ -301,7 +301,7 @@ heap_block *heap_find(const heap *h, const char *begin, const char *end)
 {
     pthread_mutex_lock(&lock);
     heap_block *block = block_at(begin);
-    if (block && block->region->heap == h && is_usable(block->region) &&
+    if (block && block->region->heap == h && block->region->refusal.code == FAULT_NONE &&
         (uintptr_t)end <= (uintptr_t)block->end)
         block->references++;
     else

@@ -4,14 +4,6 @@
 #include "client/c/client.h"
 #include "client/c/json.h"
 
-// A request whose body is the message at `pointer`.
-#define REQUEST(member, CASE, pointer)                                    \
-    &(Attnd__Request)                                                     \
-    {                                                                     \
-        PROTOBUF_C_MESSAGE_INIT(&attnd__request__descriptor),             \
-            .body_case = ATTND__REQUEST__BODY_##CASE, .member = (pointer) \
-    }
-
 // How a simple request is to be handled. See attnd_call.
 typedef struct {
     reply_reader *read;
@@ -33,13 +25,6 @@ static attnd_code ask(attnd_client *client, Attnd__Request *request, handling ho
     call->subject = how.subject;
     call->must_arrive = how.must_arrive;
     return call_submit(call, request, async);
-}
-
-static attnd_code refuse(const fault *why, attnd_call **async)
-{
-    if (async)
-        *async = NULL;
-    return report(why);
 }
 
 static bool has_body(const Attnd__Reply *reply, Attnd__Reply__BodyCase body, fault *why)
@@ -91,63 +76,6 @@ attnd_code attnd_status_json(attnd_client *client, char **json, attnd_call **asy
                (handling){.read = read_status_json, .result = json}, async);
 }
 
-// ---- Attention ----
-
-static bool stage(attnd_call *call, const attnd_attention *from, Attnd__Attention *to, fault *why)
-{
-    staging *s = &call->tensors;
-    heap *h = &call->client->heap;
-    if (!check_struct_size(from->size, sizeof *from, "attnd_attention", why) ||
-        !staging_add(s, h, &from->q, "q", false, &to->q, why) ||
-        !staging_add(s, h, &from->k, "k", false, &to->k, why) ||
-        !staging_add(s, h, &from->v, "v", false, &to->v, why) ||
-        !staging_add(s, h, &from->out, "out", true, &to->out, why) ||
-        !staging_add(s, h, &from->lse, "lse", true, &to->lse, why) || !staging_copy_in(s, h, why))
-        return false;
-
-    to->reply_payload_bytes = h->shared ? 0 : s->outputs.bytes;
-    to->causal = from->causal;
-    to->optional_scale_case = from->has_scale ? ATTND__ATTENTION__OPTIONAL_SCALE_SCALE
-                                              : ATTND__ATTENTION__OPTIONAL_SCALE__NOT_SET;
-    to->scale = from->scale;
-    to->optional_window_left_case = ATTND__ATTENTION__OPTIONAL_WINDOW_LEFT_WINDOW_LEFT;
-    to->window_left = from->window_left;
-    to->optional_window_right_case = ATTND__ATTENTION__OPTIONAL_WINDOW_RIGHT_WINDOW_RIGHT;
-    to->window_right = from->window_right;
-    return true;
-}
-
-// `wire` is the request's attention field, still to be filled in.
-static attnd_code attend(attnd_client *client, Attnd__Request *request, Attnd__Attention *wire,
-                         const attnd_attention *attention, attnd_call **async)
-{
-    attnd_call *call = call_create(client, async);
-    if (!call)
-        return attnd_last_error()->code;
-    call->undo = UNDO_CANCEL;
-    fault why;
-    return stage(call, attention, wire, &why) ? call_submit(call, request, async)
-                                              : call_discard(call, &why);
-}
-
-attnd_code attnd_forward(attnd_client *client, const attnd_attention *attention,
-                         const int64_t *cu_seqlens_q, const int64_t *cu_seqlens_k, size_t offsets,
-                         attnd_call **async)
-{
-    if (offsets > 0 && !(cu_seqlens_q && cu_seqlens_k)) {
-        fault why;
-        fault_set(&why, FAULT_INVALID_ARGUMENT, "offsets is %zu, but cu_seqlens is NULL", offsets);
-        return refuse(&why, async);
-    }
-    Attnd__Attention wire = ATTND__ATTENTION__INIT;
-    Attnd__Forward forward = ATTND__FORWARD__INIT;
-    forward.attention = &wire;
-    forward.n_cu_seqlens_q = forward.n_cu_seqlens_k = offsets;
-    forward.cu_seqlens_q = (int64_t *)cu_seqlens_q;
-    forward.cu_seqlens_k = (int64_t *)cu_seqlens_k;
-    return attend(client, REQUEST(forward, FORWARD, &forward), &wire, attention, async);
-}
-
 // ---- Caches ----
 
 static bool read_cache_id(attnd_call *call, Attnd__Reply **reply, fault *why)
@@ -163,7 +91,7 @@ attnd_code attnd_cache_open(attnd_client *client, const attnd_cache_config *conf
 {
     fault why;
     if (!check_struct_size(config->size, sizeof *config, "attnd_cache_config", &why))
-        return refuse(&why, async);
+        return call_refuse(&why, async);
     int64_t count = config->layers ? (int64_t)config->layer_count : 0;
     Attnd__LayerShape *shapes = allocate(count, sizeof *shapes, "a request", &why);
     Attnd__LayerShape **layers = allocate(count, sizeof(void *), "a request", &why);
@@ -187,7 +115,7 @@ attnd_code attnd_cache_open(attnd_client *client, const attnd_cache_config *conf
     attnd_code code = shapes && layers
                           ? ask(client, REQUEST(open_cache, OPEN_CACHE, &open),
                                 (handling){.read = read_cache_id, .result = cache}, async)
-                          : refuse(&why, async);
+                          : call_refuse(&why, async);
     free(layers);
     free(shapes);
     return code;
@@ -215,7 +143,7 @@ attnd_code attnd_cache_get_stats(attnd_client *client, attnd_id cache, attnd_cac
 {
     fault why;
     if (!check_struct_size(stats->size, sizeof *stats, "attnd_cache_stats", &why))
-        return refuse(&why, async);
+        return call_refuse(&why, async);
     Attnd__GetCacheStats get = ATTND__GET_CACHE_STATS__INIT;
     get.cache = cache;
     return ask(client, REQUEST(get_cache_stats, GET_CACHE_STATS, &get),
@@ -290,17 +218,6 @@ attnd_code attnd_step_begin(attnd_client *client, attnd_id cache, const attnd_id
     begin.counts = (int64_t *)counts;
     return ask(client, REQUEST(begin_step, BEGIN_STEP, &begin),
                (handling){.undo = UNDO_ABORT_STEP, .subject = *step}, async);
-}
-
-attnd_code attnd_step_layer(attnd_client *client, attnd_id step, int64_t layer,
-                            const attnd_attention *attention, attnd_call **async)
-{
-    Attnd__Attention wire = ATTND__ATTENTION__INIT;
-    Attnd__RunLayer run = ATTND__RUN_LAYER__INIT;
-    run.step = step;
-    run.layer = layer;
-    run.attention = &wire;
-    return attend(client, REQUEST(run_layer, RUN_LAYER, &run), &wire, attention, async);
 }
 
 attnd_code attnd_step_commit(attnd_client *client, attnd_id step, attnd_call **async)

@@ -10,12 +10,13 @@
 
 _Static_assert((int)ATTND_FLOAT32 == ATTND__DTYPE__FLOAT32 &&
                    (int)ATTND_FLOAT16 == ATTND__DTYPE__FLOAT16 &&
-                   (int)ATTND_BFLOAT16 == ATTND__DTYPE__BFLOAT16,
+                   (int)ATTND_BFLOAT16 == ATTND__DTYPE__BFLOAT16 &&
+                   (int)ATTND_BOOL == ATTND__DTYPE__BOOL,
                "dtypes are sent by number");
 
 static int64_t element_size(const attnd_tensor *tensor)
 {
-    return tensor->dtype == ATTND_FLOAT32 ? 4 : 2;
+    return tensor->dtype == ATTND_FLOAT32 ? 4 : tensor->dtype == ATTND_BOOL ? 1 : 2;
 }
 
 static bool is_empty(const attnd_tensor *tensor)
@@ -31,7 +32,7 @@ static bool check(const attnd_tensor *tensor, const char *name, fault *why)
 {
     if (tensor->rank < 1 || tensor->rank > RANK)
         return INVALID(why, "%s has %d axes; it must have 1 to %d", name, tensor->rank, RANK);
-    if (tensor->dtype < ATTND_FLOAT32 || tensor->dtype > ATTND_BFLOAT16)
+    if (tensor->dtype < ATTND_FLOAT32 || tensor->dtype > ATTND_BOOL)
         return INVALID(why, "%s has dtype %d, which is no attnd_dtype", name, tensor->dtype);
     for (int axis = 0; axis < tensor->rank; axis++)
         if (tensor->shape[axis] < 0)
@@ -55,11 +56,27 @@ static heap_block *find_home(const heap *h, const attnd_tensor *tensor)
                      data + (high + 1) * element_size(tensor));
 }
 
+// The last axis goes innermost, as the kernels like it. The others keep the order that they have in
+// memory, so that a transposed tensor is still copied in one piece.
+static void order_axes(staged_tensor *t)
+{
+    const int64_t *strides = t->own.strides;
+    for (int i = 0; i < t->own.rank; i++) {
+        int axis = t->own.rank - 1 - i;
+        int at = i;
+        for (; at > 1 && strides[t->order[at - 1]] > strides[axis]; at--)
+            t->order[at] = t->order[at - 1];
+        t->order[at] = axis;
+    }
+}
+
 // Gives the copy its strides and its place in the area. A broadcast axis stays one.
 static bool lay_out(staged_tensor *t, staging_area *area, const char *name, fault *why)
 {
     int64_t elements = is_empty(&t->own) ? 0 : 1;
-    for (int axis = t->own.rank - 1; axis >= 0; axis--) {
+    order_axes(t);
+    for (int i = 0; i < t->own.rank; i++) {
+        int axis = t->order[i];
         if (t->own.strides[axis] == 0)
             continue;
         t->sent.strides[axis] = elements;
@@ -103,6 +120,9 @@ static inline void copy_run(char *to, const char *from, copy_axis run, int64_t s
 {
     if (run.to == size && run.from == size) {
         memcpy(to, from, (size_t)(run.count * size));
+    } else if (size == 1) {
+        for (int64_t i = 0; i < run.count; i++)
+            to[i * run.to] = from[i * run.from];
     } else if (size == 2) {
         for (int64_t i = 0; i < run.count; i++)
             memcpy(to + i * run.to, from + i * run.from, 2);
@@ -112,13 +132,14 @@ static inline void copy_run(char *to, const char *from, copy_axis run, int64_t s
     }
 }
 
-static void copy_tensor(const attnd_tensor *to, const attnd_tensor *from)
+static void copy_tensor(const attnd_tensor *to, const attnd_tensor *from, const int *order)
 {
     // From the innermost out, joining the axes that continue one another in both tensors.
     int64_t size = element_size(to);
     copy_axis axes[RANK] = {{1, size, size}, {1, 0, 0}, {1, 0, 0}, {1, 0, 0}};
     copy_axis *last = axes;
-    for (int axis = to->rank - 1; axis >= 0; axis--) {
+    for (int i = 0; i < to->rank; i++) {
+        int axis = order[i];
         if (to->shape[axis] == 1 || to->strides[axis] == 0)
             continue;
         copy_axis next = {to->shape[axis], to->strides[axis] * size, from->strides[axis] * size};
@@ -164,7 +185,7 @@ bool staging_copy_in(staging *s, heap *h, fault *why)
         t->wire.offset =
             (uint64_t)((char *)t->sent.data - place.memory + (h->shared ? place.offset : 0));
         if (!t->home && !t->is_output)
-            copy_tensor(&t->sent, &t->own);
+            copy_tensor(&t->sent, &t->own, t->order);
     }
     return true;
 }
@@ -173,7 +194,7 @@ void staging_copy_out(const staging *s)
 {
     for (const staged_tensor *t = s->tensors; t < s->tensors + s->count; t++)
         if (t->is_output && !t->home && !is_empty(&t->own))
-            copy_tensor(&t->own, &t->sent);
+            copy_tensor(&t->own, &t->sent, t->order);
 }
 
 void staging_explain(const staging *s, fault *why)

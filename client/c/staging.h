@@ -9,12 +9,13 @@
 #include "client/c/heap.h"
 #include "proto/attnd.pb-c.h"
 
-#define MAX_TENSORS 5
+#define MAX_TENSORS 15
 
 typedef struct {
     attnd_tensor own;  // the caller's
     attnd_tensor sent; // the same, or the copy
     bool is_output;
+    int order[4];     // of the copy's axes, from the innermost out
     heap_block *home; // if it is used where it lies
     int64_t offset;   // else of the copy, in its block
     Attnd__Tensor wire;

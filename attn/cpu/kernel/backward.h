@@ -91,7 +91,8 @@ static bool pass_on(const task *t, const attn_work *work, int64_t origin, attn_s
             memcpy(t->pass->slots + slot, own, (size_t)pitch * sizeof *own);
     }
     if (!last)
-        atomic_store_explicit(counter_of(t, work->counter), origin + BLOCK_KEYS, memory_order_release);
+        atomic_store_explicit(counter_of(t, work->counter), origin + BLOCK_KEYS,
+                              memory_order_release);
     return true;
 }
 
@@ -107,8 +108,8 @@ static void differentiate_block(const task *t, int64_t origin, matrix dq)
         if (!strip_begin(&s, t, first))
             continue;
         differentiate_strip(t, &s, &block, WITH_RESPECT_TO_DOT);
-        strip_add_transposed(&s, scratch->scores, output_gradients_of(t), scratch->key_sums + t->dims,
-                             pitch);
+        strip_add_transposed(&s, scratch->scores, output_gradients_of(t),
+                             scratch->key_sums + t->dims, pitch);
         strip_add_transposed(&s, scratch->d_scores, queries_of(t), scratch->key_sums, pitch);
         strip_add_values(&s, scratch->d_scores, &block.keys, dq);
     }
@@ -127,7 +128,8 @@ static bool backward(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch)
     for (int64_t origin = round_down(work->keys.begin, BLOCK_KEYS); reaches(work->keys, origin);
          origin += BLOCK_KEYS) {
         attn_span keys = attn_span_clip(keys_in_reach(&t), block_at(origin));
-        clear_floats(scratch->key_sums + (keys.begin - origin) * pitch, attn_span_length(keys) * pitch);
+        clear_floats(scratch->key_sums + (keys.begin - origin) * pitch,
+                     attn_span_length(keys) * pitch);
         differentiate_block(&t, origin, dq);
         if (!pass_on(&t, work, origin, keys) ||
             (origin % ATTN_SPLIT_KEYS == 0 && attn_stop_reason(pass->stop)))
@@ -135,9 +137,10 @@ static bool backward(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch)
     }
 
     for (int64_t i = 0; i < t.rows; i++)
-        store_result(pass, pass->batch->dtype,
-                     row_at(&t.sequence->dq, scratch->rows[i].query, scratch->rows[i].head, dq.count),
-                     dq.data + i * dq.pitch);
+        store_result(
+            pass, pass->batch->dtype,
+            row_at(&t.sequence->dq, scratch->rows[i].query, scratch->rows[i].head, dq.count),
+            dq.data + i * dq.pitch);
     if (work->rows.begin == 0)
         store_zeros_out_of_reach(&t);
     return true;

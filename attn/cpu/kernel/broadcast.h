@@ -36,7 +36,8 @@ static void add_bias_gradient(const task *t, int64_t origin)
     }
 }
 
-// What a tile of d_bias sums over along one axis: its own span or, if that is broadcast, all `count`.
+// What a tile of d_bias sums over along one axis: its own span or, if that is broadcast, all
+// `count`.
 static attn_span summed(const attn_grid *grid, const attn_span piece[4], int axis, int64_t count)
 {
     attn_span all = {0, count};
@@ -51,14 +52,16 @@ static bool add_sequence_to_bias(cpu_pass *pass, const attn_sequence *sequence,
     attn_span queries = summed(grid, piece, 2, sequence->queries);
     for (int64_t first = queries.begin; first < queries.end; first += pass->tile_rows) {
         int64_t last = min64(first + pass->tile_rows, queries.end) - 1;
-        attn_span keys = attn_span_clip(summed(grid, piece, 3, sequence->keys),
-                                        (attn_span){attn_visible_keys(pass->batch, sequence, first).begin,
-                                                    attn_visible_keys(pass->batch, sequence, last).end});
+        attn_span keys =
+            attn_span_clip(summed(grid, piece, 3, sequence->keys),
+                           (attn_span){attn_visible_keys(pass->batch, sequence, first).begin,
+                                       attn_visible_keys(pass->batch, sequence, last).end});
         for (int64_t head = heads.begin; head < heads.end && keys.begin < keys.end; head++) {
             if (attn_stop_reason(pass->stop))
                 return false;
             task t = task_begin_head(pass, sequence, head, first, scratch);
-            for (int64_t key = round_down(keys.begin, BLOCK_KEYS); key < keys.end; key += BLOCK_KEYS)
+            for (int64_t key = round_down(keys.begin, BLOCK_KEYS); key < keys.end;
+                 key += BLOCK_KEYS)
                 add_bias_gradient(&t, key);
         }
     }
@@ -115,8 +118,8 @@ static bool sink_gradient(cpu_pass *pass, int64_t head, const cpu_scratch *scrat
 {
     const attn_batch *batch = pass->batch;
     double sum = 0;
-    for (const attn_sequence *sequence = batch->sequences; sequence < batch->sequences + batch->count;
-         sequence++) {
+    for (const attn_sequence *sequence = batch->sequences;
+         sequence < batch->sequences + batch->count; sequence++) {
         for (int64_t first = 0; first < sequence->queries; first += pass->tile_rows) {
             task t = task_begin_head(pass, sequence, head, first, scratch);
             for (int64_t row = 0; row < t.rows; row++)

@@ -1,7 +1,8 @@
 // Flash attention forward: the one kernel for packed batches, prefill and decode.
 //
 //   for each split of the item's keys
-//       for each block of the split that any row sees    packed once, or read straight from its pages
+//       for each block of the split that any row sees    packed once, or read straight from its
+//       pages
 //           for each strip of the item's rows            scores = q K; softmax; out += weights V
 //       merge the split into the total
 //   add the sink, divide by the sum, and store
@@ -93,7 +94,8 @@ static void attend_split(const task *t, const attn_work *work, attn_span keys, m
     for (int64_t row = 0; row < t->rows; row++)
         state_clear(states.data + row * states.pitch, t->v_dims);
 
-    for (int64_t origin = round_down(keys.begin, BLOCK_KEYS); origin < keys.end; origin += BLOCK_KEYS) {
+    for (int64_t origin = round_down(keys.begin, BLOCK_KEYS); origin < keys.end;
+         origin += BLOCK_KEYS) {
         key_set seen = find_visible(t, origin);
         key_block block;
         load_block(t, origin, seen, work->keys.end, &block);

@@ -23,7 +23,8 @@ static void load_saved_row(const task *t, int64_t index, float *out)
     row->max = attn_load(ATTN_F32, saved.data + ATTN_SAVED_MAX * saved.stride);
     row->inverse_sum = sum == 0 ? 0 : 1 / sum;
     row->d_lse = attn_scalar(&sequence->d_lse, row->query, row->head, 0);
-    widen(ATTN_F32, out, PANEL, row_part(saved, (attn_span){ATTN_SAVED_OUT, ATTN_SAVED_OUT + dims}));
+    widen(ATTN_F32, out, PANEL,
+          row_part(saved, (attn_span){ATTN_SAVED_OUT, ATTN_SAVED_OUT + dims}));
 
     float *d_out = t->scratch->d_out + index * t->v_dims;
     if (sum != 0) {
@@ -82,8 +83,8 @@ static bool load_gradient_block(const task *t, int64_t origin, gradient_block *b
         float *k_by_dim = t->scratch->panels + index * PANEL * (2 * t->dims + t->v_dims);
         float *k = k_by_dim + PANEL * t->dims;
         float *v_by_dim = k + PANEL * t->dims;
-        widen_keys(k, t->scratch->staging, t->batch, t->sequence, t->kv_head, origin + index * PANEL,
-                   slots_of(seen, index));
+        widen_keys(k, t->scratch->staging, t->batch, t->sequence, t->kv_head,
+                   origin + index * PANEL, slots_of(seen, index));
         clear_slots(k, t->dims, slots_of(holes_in(seen), index));
         transpose_rows(k_by_dim, k, PANEL, SQUARE, t->dims);
         transpose_rows(v_by_dim, t->scratch->staging, PANEL, SQUARE, t->v_dims);

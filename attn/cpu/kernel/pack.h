@@ -3,8 +3,8 @@
 
 #include <math.h>
 
-#include "attn/cpu/kernels.h"
 #include "attn/cpu/kernel/vec.h"
+#include "attn/cpu/kernels.h"
 
 // A row of `count` elements, `stride` bytes apart.
 typedef struct {

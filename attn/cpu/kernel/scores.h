@@ -73,7 +73,8 @@ static key_set unmasked_keys(row_view mask, attn_span keys)
 }
 
 // Fills whole_vectors(keys) of `bias`, with zeros around the keys.
-static void load_bias(const task *t, const row_info *row, int64_t origin, attn_span keys, float *bias)
+static void load_bias(const task *t, const row_info *row, int64_t origin, attn_span keys,
+                      float *bias)
 {
     attn_span columns = whole_vectors(keys);
     clear_floats(bias + columns.begin, LANES);
@@ -116,7 +117,8 @@ static inline bool has_score_terms(const task *t)
     return t->batch->options.softcap != 0 || t->sequence->slopes.data || t->sequence->bias.data;
 }
 
-// Applies the softcap, ALiBi and the bias, in that order. With a softcap, `gains` gets its derivative.
+// Applies the softcap, ALiBi and the bias, in that order. With a softcap, `gains` gets its
+// derivative.
 static void apply_score_terms(const task *t, const row_info *row, int64_t origin, attn_span columns,
                               float *scores, float *gains)
 {
@@ -153,8 +155,8 @@ static inline void fill_outside(float *values, attn_span columns, key_set keep, 
         return;
     keep >>= columns.begin;
     for (int64_t i = columns.begin; i < columns.end; i += LANES, keep >>= LANES)
-        vec_store(values + i,
-                  vec_select(vec_spread_bits((uint32_t)keep), vec_load(values + i), vec_splat(fill)));
+        vec_store(values + i, vec_select(vec_spread_bits((uint32_t)keep), vec_load(values + i),
+                                         vec_splat(fill)));
 }
 
 // The keys whose weights dropout keeps.
@@ -168,8 +170,10 @@ static key_set kept_keys(const task *t, const row_info *row, int64_t origin)
     for (int number = 0; number < DROPOUT_DRAWS; number++) {
         UNROLL
         for (int lane = 0; lane < DROPOUT_LANES; lane += LANES) {
-            vec_bits draws = (vec_bits)vec_load(&words[number / 2][lane]) >> 16 * (number % 2) & 0xffff;
-            kept |= (key_set)vec_true_lanes((vec_int)draws >= threshold) << (number * DROPOUT_LANES + lane);
+            vec_bits draws =
+                (vec_bits)vec_load(&words[number / 2][lane]) >> 16 * (number % 2) & 0xffff;
+            kept |= (key_set)vec_true_lanes((vec_int)draws >= threshold)
+                    << (number * DROPOUT_LANES + lane);
         }
     }
     return kept;

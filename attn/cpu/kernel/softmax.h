@@ -8,8 +8,8 @@
 #include <float.h>
 #include <math.h>
 
-#include "attn/cpu/kernels.h"
 #include "attn/cpu/kernel/vec.h"
+#include "attn/cpu/kernels.h"
 
 // Throughout, `dims` is v_head_dim padded to 16.
 

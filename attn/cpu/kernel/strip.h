@@ -58,7 +58,8 @@ static void strip_scores(const strip *s, matrix rows, const key_block *block, fl
                         .result_pitch = BLOCK_KEYS,
                         .depth = {0, rows.count},
                         .scale = scale};
-    for (int64_t key = round_down(s->keys.begin, TILE_COLUMNS); key < s->keys.end; key += TILE_COLUMNS) {
+    for (int64_t key = round_down(s->keys.begin, TILE_COLUMNS); key < s->keys.end;
+         key += TILE_COLUMNS) {
         for (int64_t row = 0; row < s->rows; row += TILE_ROWS) {
             attn_span columns =
                 attn_span_clip(strip_columns(s, row), (attn_span){key, key + TILE_COLUMNS});
@@ -67,7 +68,8 @@ static void strip_scores(const strip *s, matrix rows, const key_block *block, fl
             op.left = rows.data + (s->first + row) * rows.pitch;
             op.result = scores + row * BLOCK_KEYS;
             op.column = columns.begin;
-            multiply_scores(&op, min64(TILE_ROWS, s->rows - row), attn_span_length(columns) / LANES);
+            multiply_scores(&op, min64(TILE_ROWS, s->rows - row),
+                            attn_span_length(columns) / LANES);
         }
     }
 }

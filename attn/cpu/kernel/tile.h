@@ -5,8 +5,8 @@
 // panels lie. That is why prefill and decode give the same bits.
 #pragma once
 
-#include "attn/cpu/kernels.h"
 #include "attn/cpu/kernel/vec.h"
+#include "attn/cpu/kernels.h"
 
 // Where a block's panels are.
 typedef enum { IN_SCRATCH, IN_F32_PAGES, IN_F16_PAGES, IN_BF16_PAGES } panel_home;
@@ -174,9 +174,9 @@ INLINE void run_tile(tile_product product, const tile_operands *op, panel_home h
     else if (product == SCORES)
         score_tile(op, home, rows, vecs);
     else if (product == VALUES)
- value_tile(op, home, rows, vecs);
- else
- transposed_tile(op, rows, vecs);
+        value_tile(op, home, rows, vecs);
+    else
+        transposed_tile(op, rows, vecs);
 }
 
 // clang-format off

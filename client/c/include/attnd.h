@@ -27,6 +27,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -122,7 +123,15 @@ ATTND_API attnd_code attnd_status_json(attnd_client *client, char **json, attnd_
 ATTND_API void *attnd_alloc(attnd_client *client, size_t bytes);
 ATTND_API void attnd_free(void *memory);
 
-typedef enum { ATTND_FLOAT32 = 1, ATTND_FLOAT16 = 2, ATTND_BFLOAT16 = 3 } attnd_dtype;
+/* Whether `memory` lies in a block from attnd_alloc that this client's daemon shares. */
+ATTND_API bool attnd_is_shared(attnd_client *client, const void *memory);
+
+typedef enum {
+    ATTND_FLOAT32 = 1,
+    ATTND_FLOAT16 = 2,
+    ATTND_BFLOAT16 = 3,
+    ATTND_BOOL = 4 /* one byte; for masks */
+} attnd_dtype;
 
 /* A zeroed one is absent. */
 typedef struct {
@@ -143,33 +152,56 @@ static inline attnd_tensor attnd_packed(void *data, attnd_dtype dtype, int64_t t
 
 /* ---- Attention ---- */
 
+/* The first output or gradient of a call that is not finite, and why. The call still succeeds. */
+typedef struct {
+    bool found;
+    bool overflow; /* `culprit` overflowed; else it is an input that was not finite already */
+    int64_t sequence, head, row;
+    char tensor[16], culprit[16];
+    char message[400];
+} attnd_report;
+
+/* A score is scale * q.k, then softcapped, less ALiBi's term, plus the bias. */
 typedef struct {
     size_t size;
-    /* [tokens, heads, dim], or for a dense attnd_forward [batch, tokens, heads, dim]. k and v may
-     * have fewer heads than q, by a whole factor. v and out may have another dim than q and k. */
+    /* [tokens, heads, dim], or for a dense batch [batch, tokens, heads, dim]. k and v may have
+     * fewer heads than q, by a whole factor. v and out may have another dim than q and k. */
     attnd_tensor q, k, v, out;
-    /* Optional: each row's log-sum-exp, float32, shaped like `out` without its last axis. */
+
+    /* The other tensors are optional. */
+    /* Each row's log-sum-exp: float32, shaped like `out` without its last axis. */
     attnd_tensor lse;
-    /* Query i of Sq sits at p = i + Sk - Sq. It sees the keys from p - window_left to
-     * p + window_right, where -1 is no limit, and if `causal` none after p. */
+    /* What attnd_backward needs: float32, shaped like `out` with ATTND_SAVED_EXTRA more dims. */
+    attnd_tensor saved;
+    /* [batch, heads, queries, keys], where any size may be 1. Beside a packed q the last two count
+     * within each sequence. A mask of false, or a bias of -inf, hides the key. */
+    attnd_tensor mask, bias;
+    attnd_tensor alibi_slopes; /* float32 [batch or 1, heads or 1]; the term is slope * |p - key| */
+    attnd_tensor sinks;        /* float32 [heads]: a logit that joins the denominator only */
+    attnd_report *report;      /* filled in, if it is not NULL */
+
+    /* Query i of Sq sits at p = i + Sk - Sq, or with `top_left` at p = i. It sees the keys from
+     * p - window_left to p + window_right, where -1 is no limit, and if `causal` none after p. */
     int64_t window_left, window_right;
-    float scale;    /* of q.k */
-    bool has_scale; /* if not, it is 1 / sqrt(dim) */
-    bool causal;
+    uint64_t dropout_seed;
+    float scale;   /* if `has_scale`; else 1 / sqrt(dim) */
+    float softcap; /* c * tanh(score / c); 0 for none */
+    float dropout; /* the chance that a weight is dropped */
+    bool has_scale, causal, top_left;
 } attnd_attention;
 
-#define ATTND_NO_TENSOR               \
-    {                                 \
-        NULL, (attnd_dtype)0, 0, {0}, \
-        {                             \
-            0                         \
-        }                             \
-    }
-#define ATTND_ATTENTION_INIT                                                        \
-    {                                                                               \
-        sizeof(attnd_attention), ATTND_NO_TENSOR, ATTND_NO_TENSOR, ATTND_NO_TENSOR, \
-            ATTND_NO_TENSOR, ATTND_NO_TENSOR, -1, -1, 0, false, false               \
-    }
+#define ATTND_SAVED_EXTRA 2
+
+static inline attnd_attention attnd_attention_defaults(void)
+{
+    attnd_attention attention;
+    memset(&attention, 0, sizeof attention);
+    attention.size = sizeof attention;
+    attention.window_left = attention.window_right = -1;
+    return attention;
+}
+
+#define ATTND_ATTENTION_INIT attnd_attention_defaults()
 
 /* Attention over the call's own k and v. In a packed batch sequence i has the rows from
  * cu_seqlens[i] to cu_seqlens[i + 1], and each array has `offsets` entries, one more than there are
@@ -177,6 +209,43 @@ typedef struct {
 ATTND_API attnd_code attnd_forward(attnd_client *client, const attnd_attention *attention,
                                    const int64_t *cu_seqlens_q, const int64_t *cu_seqlens_k,
                                    size_t offsets, attnd_call **async);
+
+/* Pages that the caller manages. The slots of the pages in row i of the table, laid end to end,
+ * hold sequence i's keys from begins[i] up to ends[i]. Entries that hold no key may be anything. */
+typedef struct {
+    const int64_t *table; /* [sequences, width] */
+    const int64_t *begins, *ends;
+    size_t sequences, width;
+} attnd_pages;
+
+/* Attention over such pages: k and v are [pages, page size, heads, dim], and are best kept in
+ * attnd_alloc memory. `cu_seqlens_q` has sequences + 1 entries, or is NULL for a dense q. */
+ATTND_API attnd_code attnd_forward_paged(attnd_client *client, const attnd_attention *attention,
+                                         const int64_t *cu_seqlens_q, const attnd_pages *pages,
+                                         attnd_call **async);
+
+/* Each has the dtype and shape of what it is the gradient of. */
+typedef struct {
+    size_t size;
+    attnd_tensor dout, dlse;                /* inputs; dlse is optional */
+    attnd_tensor dq, dk, dv, dbias, dsinks; /* outputs; the last two are optional */
+} attnd_gradients;
+
+static inline attnd_gradients attnd_gradients_defaults(void)
+{
+    attnd_gradients gradients;
+    memset(&gradients, 0, sizeof gradients);
+    gradients.size = sizeof gradients;
+    return gradients;
+}
+
+#define ATTND_GRADIENTS_INIT attnd_gradients_defaults()
+
+/* Takes the arguments of an attnd_forward that filled in `saved`. `out` and `lse` are not used. */
+ATTND_API attnd_code attnd_backward(attnd_client *client, const attnd_attention *attention,
+                                    const attnd_gradients *gradients, const int64_t *cu_seqlens_q,
+                                    const int64_t *cu_seqlens_k, size_t offsets,
+                                    attnd_call **async);
 
 /* ---- Caches ---- */
 

@@ -1,74 +1,120 @@
-"""What the stateless calls and a step's layers share: one attnd_attention."""
+"""The general attention call. The drop-ins for flash-attn and PyTorch are thin fronts for it."""
 
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Sequence
+from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from attnd import _library as lib
-from attnd._connection import Connection
+from attnd import _operators
+from attnd._call import Call, Options, check_integers, needs_gradient
 from attnd._errors import InvalidArgument, Unsupported
-from attnd._tensors import describe, empty
+from attnd._tensors import check_tensor
 
-# attnd_attention in attnd.h
-_ATTENTION = struct.Struct("N240s80s80sqqf??0q")
-
-Result = TypeVar("Result")
+_SEEDS = (1 << 63) - 1
+_CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def describe_inputs(q: Tensor | None, k: Tensor | None, v: Tensor | None) -> bytes:
-    return describe("q", q) + describe("k", k) + describe("v", v)
+class Keywords(TypedDict, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    softmax_scale: float | None
+    causal: bool
+    window_size: Sequence[int]
+    align: Literal["bottom-right", "top-left"]
+    softcap: float
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    mask: Tensor | None
+    bias: Tensor | None
+    dropout_p: float
+    dropout_seed: int | None
 
 
-def new_output(connection: Connection, q: Tensor, v_head_dim: int) -> Tensor:
-    return empty(connection, (*q.shape[:-1], v_head_dim), q.dtype)
-
-
-def pack(
-    inputs: bytes,
-    out: Tensor | None = None,
-    lse: Tensor | None = None,
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **_: Unpack[Keywords]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[Keywords]
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-) -> bytes:
-    try:
-        left, right = window_size
-    except (TypeError, ValueError):
-        raise InvalidArgument(f"window_size is {window_size!r}; it must be (left, right)") from None
-    try:
-        return _ATTENTION.pack(
-            _ATTENTION.size,
-            inputs,
-            describe("out", out),
-            describe("lse", lse),
-            lib.int64("window_size[0]", left),
-            lib.int64("window_size[1]", right),
-            0.0 if softmax_scale is None else softmax_scale,
-            softmax_scale is not None,
-            bool(causal),
-        )
-    except (struct.error, OverflowError):
-        raise InvalidArgument(
-            f"softmax_scale is {softmax_scale!r}; it must be a finite float32"
-        ) from None
+    align: Literal["bottom-right", "top-left"] = "bottom-right",
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention with every option. Gradients go to q, k, v, the bias and the sinks.
+
+    q, k and v are [batch, tokens, heads, dim], or with `cu_seqlens` packed as [tokens, heads, dim].
+    k and v may have fewer heads than q, and v another dim.
+
+    Query i of Sq sits at position p = i + Sk - Sq, or with align="top-left" at p = i. Its score for
+    key j is softmax_scale * q.k; then softcap * tanh(score / softcap); less slope * |p - j|; plus
+    the bias. A key is hidden if `causal` and j > p, if it is outside p - left .. p + right, where
+    the mask is false, and where the bias is -inf. A row that sees no key gives zeros.
+
+    `mask` and `bias` broadcast to [batch, heads, Sq, Sk], `alibi_slopes` to [batch, heads], and
+    `sinks` is [heads]. Without `dropout_seed` one is drawn from torch's generator. The log-sum-exp
+    is float32, [batch, heads, tokens] or [heads, tokens].
+    """
+    if (cu_seqlens_q is None) != (cu_seqlens_k is None):
+        raise InvalidArgument("cu_seqlens_q and cu_seqlens_k come together")
+    check_offsets("cu_seqlens_q", cu_seqlens_q)
+    check_offsets("cu_seqlens_k", cu_seqlens_k)
+    rank = 4 if cu_seqlens_q is None else 3
+    q, k, v = prepare("q", q, rank), prepare("k", k, rank), prepare("v", v, rank)
+    options = Options.of(softmax_scale, causal, window_size, softcap, dropout_p, align)
+    seed = seed_for(options, dropout_seed)
+    call = Call(q, k, v, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, seed=seed, options=options)
+    call = call.with_terms(mask, bias, alibi_slopes, sinks)
+
+    out, lse, _ = _operators.forward(needs_gradient(q, k, v, bias, sinks), *call.flatten())
+    return (out, lse) if return_lse else out
 
 
-class _ForwardOnly(torch.autograd.Function):
-    @staticmethod
-    def forward(_context: Any, compute: Callable[[], Any], *_inputs: Tensor | None) -> Any:
-        return compute()
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: Tensor) -> NoReturn:
-        raise Unsupported("this attnd call has no backward pass, so no gradient flows through it")
+def check_offsets(name: str, offsets: Tensor | None) -> None:
+    if offsets is not None:
+        check_integers(name, offsets, 1, "[sequences + 1]")
+        if offsets.shape[0] == 0:
+            raise InvalidArgument(f"{name} has shape [0]; it must be [sequences + 1]")
 
 
-def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Result:
-    """Runs `compute`. Backpropagating through its result raises, rather than losing gradients."""
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        result: Result = _ForwardOnly.apply(compute, *inputs)
-        return result
-    return compute()
+def prepare(name: str, tensor: Tensor, rank: int) -> Tensor:
+    """Checks what it takes to shape the outputs, and applies autocast as PyTorch's attention does."""
+    check_tensor(name, tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unsupported(f"{name} is sparse or nested; it must be a plain tensor")
+    if tensor.dim() != rank:
+        axes = "[batch, tokens, heads, dim]" if rank == 4 else "[tokens, heads, dim]"
+        raise InvalidArgument(f"{name} has shape {list(tensor.shape)}; it must be {axes}")
+    if torch.is_autocast_enabled("cpu") and tensor.dtype in _CAST_BY_AUTOCAST:
+        return tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor
+
+
+def seed_for(options: Options, seed: int | None) -> Tensor | None:
+    if not options.dropout_p:
+        return None
+    if seed is None:
+        return torch.randint(_SEEDS, (), device="cpu")
+    if lib.int64("dropout_seed", seed) < 0:
+        raise InvalidArgument(f"dropout_seed is {seed}; it must be from 0 to 2^63 - 1")
+    return torch.tensor(seed, dtype=torch.int64, device="cpu")

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from attnd import _library as lib
-from attnd._attention import describe_inputs, forward_only, new_output, pack
+from attnd._call import Call, Options, forward_only
 from attnd._connection import Connection
 from attnd._errors import InvalidArgument, SequenceLost
+from attnd._report import announce
+from attnd._tensors import allocate, check_tensor
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Step:
 
     def append(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Stores the new tokens' keys and values for one layer."""
-        self._run(self._check_layer(layer), pack(describe_inputs(None, k, v)))
+        self._run(self._check_layer(layer), Call(None, k, v))
 
     def attend(
         self,
@@ -163,24 +165,32 @@ class Step:
         softmax_scale: float | None = None,
         causal: bool = True,
         window_size: abc.Sequence[int] = (-1, -1),
+        softcap: float = 0.0,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Appends k and v, if given, then attends to the layer's keys, old and new."""
+        """Appends k and v, if given, then attends to the layer's keys, old and new.
+
+        The options are those of `attnd.attention`. In a mask or a bias the rows are a sequence's
+        new tokens, and the keys all its tokens. No gradient flows through a step.
+        """
         layer = self._check_layer(layer)
-        if q is None:
-            raise InvalidArgument("q is None; it must be a torch.Tensor")
-        inputs = describe_inputs(q, k, v)
+        check_tensor("q", q)
+        options = Options.of(softmax_scale, causal, window_size, softcap)
+        call = Call(q, k, v, options=options).with_terms(mask, bias, alibi_slopes, sinks)
 
         def compute() -> Tensor:
-            result = (
-                new_output(self._connection, q, self._v_head_dims[layer]) if out is None else out
-            )
-            self._run(layer, pack(inputs, result, None, softmax_scale, causal, window_size))
+            shape = (*q.shape[:-1], self._v_head_dims[layer])
+            result = allocate(self._connection, shape, q.dtype) if out is None else out
+            self._run(layer, call, result)
             if out is not None and not out.is_inference():
                 torch.autograd.graph.increment_version(out)
             return result
 
-        return forward_only(compute, q, k, v)
+        return forward_only(compute, q, k, v, bias, sinks)
 
     def commit(self) -> None:
         """Makes the new tokens part of their sequences. Every layer must have been appended."""
@@ -228,5 +238,9 @@ class Step:
             raise InvalidArgument(f"layer is {layer}; the cache has layers 0 to {last}")
         return layer
 
-    def _run(self, layer: int, attention: bytes) -> None:
+    def _run(self, layer: int, call: Call, out: Tensor | None = None) -> None:
+        findings = lib.Findings()
+        attention = call.pack(findings, out)
         lib.run(lib.step_layer, self._connection.handle, self._id, layer, attention)
+        if findings.found:
+            announce(findings)

@@ -1,17 +1,21 @@
-"""Stateless attention under flash-attn 2's names, with its arguments, order and defaults."""
+"""flash-attn 2's training functions, with its names, argument order and defaults.
+
+With `return_attn_probs` each returns (out, lse, None), and otherwise out; hence the type Any.
+`deterministic` is accepted because attnd always is, and `max_seqlen` is never trusted.
+"""
+
+# ruff: noqa: ARG001
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from attnd import _library as lib
-from attnd._attention import describe_inputs, forward_only, new_output, pack
-from attnd._default import default_client
-from attnd._errors import InvalidArgument, Unsupported
-from attnd._tensors import empty
-
-Output = Tensor | tuple[Tensor, Tensor, None]
+from attnd._attention import attention
+from attnd._call import check_integers
+from attnd._errors import InvalidArgument
+from attnd._kvcache import attend_to_blocks
+from attnd._tensors import check_tensor
 
 
 def flash_attn_func(
@@ -24,18 +28,47 @@ def flash_attn_func(
     window_size: Sequence[int] = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,  # noqa: ARG001 - attnd always is
+    deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Output:
-    """Attention over a dense batch: q, k and v are [batch, tokens, heads, dim].
+) -> Any:
+    """A dense batch: q, k and v are [batch, tokens, heads, dim]. See `attnd.attention`."""
+    options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _result(attention(q, k, v, return_lse=True, **options), return_attn_probs)
 
-    k and v may have fewer heads than q, and v another dim. Query i of Sq sits at key position
-    p = i + Sk - Sq. `causal` hides the keys after p, and `window_size=(left, right)` those outside
-    p - left .. p + right. With `return_attn_probs` the result is (out, lse, None), where lse is
-    [batch, heads, tokens].
-    """
-    _refuse(dropout_p=dropout_p, softcap=softcap, alibi_slopes=alibi_slopes is not None)
-    return _attend(q, k, v, None, softmax_scale, causal, window_size, return_attn_probs)
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [batch, tokens, 3, heads, dim]."""
+    q, k, v = _unstack("qkv", qkv, 3, "[batch, tokens, 3, heads, dim]")
+    options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_func(q, k, v, return_attn_probs=return_attn_probs, **options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is [batch, tokens, 2, heads, dim]."""
+    k, v = _unstack("kv", kv, 2, "[batch, tokens, 2, heads, dim]")
+    options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_func(q, k, v, return_attn_probs=return_attn_probs, **options)
 
 
 def flash_attn_varlen_func(
@@ -44,79 +77,87 @@ def flash_attn_varlen_func(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,  # noqa: ARG001 - the offsets say it all, so these are never trusted
-    max_seqlen_k: int,  # noqa: ARG001
+    max_seqlen_q: int,
+    max_seqlen_k: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,  # noqa: ARG001
+    deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Output:
-    """Attention over a packed batch: q, k and v are [tokens, heads, dim].
+) -> Any:
+    """A packed batch: q, k and v are [tokens, heads, dim]. See `attnd.attention`.
 
-    Sequence i has the rows from cu_seqlens[i] to cu_seqlens[i + 1]. Rows outside the offsets come
-    out as zeros, and lse is [heads, tokens]. The rest is as in `flash_attn_func`.
+    With `block_table` k and v are [pages, page size, heads, dim], and there is no backward pass.
     """
-    _refuse(
-        dropout_p=dropout_p,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes is not None,
-        block_table=block_table is not None,
+    check_integers("cu_seqlens_q", cu_seqlens_q, 1, "[sequences + 1]")
+    check_integers("cu_seqlens_k", cu_seqlens_k, 1, "[sequences + 1]")
+    options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    if block_table is None:
+        return _result(attention(q, k, v, return_lse=True, **options), return_attn_probs)
+    return _result(attend_to_blocks(q, k, v, block_table, **options), return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [tokens, 3, heads, dim]."""
+    q, k, v = _unstack("qkv", qkv, 3, "[tokens, 3, heads, dim]")
+    options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, 0, 0, return_attn_probs=return_attn_probs, **options
     )
-    cu_q, cu_k = _offsets("cu_seqlens_q", cu_seqlens_q), _offsets("cu_seqlens_k", cu_seqlens_k)
-    if len(cu_q) != len(cu_k):
-        raise InvalidArgument(
-            f"cu_seqlens_q has {len(cu_q)} entries and cu_seqlens_k {len(cu_k)}; they must be equal"
-        )
-    return _attend(q, k, v, (cu_q, cu_k), softmax_scale, causal, window_size, return_attn_probs)
 
 
-def _refuse(**options: float) -> None:
-    for name, value in options.items():
-        if value:
-            raise Unsupported(f"attnd does not support {name}")
-
-
-def _offsets(name: str, offsets: Tensor) -> Tensor:
-    if not isinstance(offsets, Tensor) or offsets.dtype not in (torch.int32, torch.int64):
-        kind = offsets.dtype if isinstance(offsets, Tensor) else type(offsets).__name__
-        raise InvalidArgument(f"{name} is {kind}; it must be an int32 or int64 tensor")
-    if offsets.dim() != 1 or len(offsets) == 0:
-        raise InvalidArgument(f"{name} has shape {list(offsets.shape)}; it must be [sequences + 1]")
-    return offsets.to("cpu", torch.int64).contiguous()
-
-
-def _attend(
+def flash_attn_varlen_kvpacked_func(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: tuple[Tensor, Tensor] | None,
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: Sequence[int],
-    with_lse: bool,
-) -> Output:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if tensor is None:
-            raise InvalidArgument(f"{name} is None; it must be a torch.Tensor")
-    inputs = describe_inputs(q, k, v)
-    connection = default_client()._connection
-    bounds = (*(x.data_ptr() for x in offsets), len(offsets[0])) if offsets else (None, None, 0)
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is [tokens, 2, heads, dim]."""
+    k, v = _unstack("kv", kv, 2, "[tokens, 2, heads, dim]")
+    options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, 0, 0, return_attn_probs=return_attn_probs, **options
+    )
 
-    def compute() -> Output:
-        out = new_output(connection, q, v.shape[-1])
-        # flash-attn's lse has its heads before its tokens. A bad q is for the daemon to refuse.
-        lse = None
-        if with_lse and q.dim() >= 3:
-            lse = empty(connection, (*q.shape[:-3], q.shape[-2], q.shape[-3]), torch.float32)
-        attention = pack(
-            inputs, out, None if lse is None else lse.mT, softmax_scale, causal, window_size
-        )
-        lib.run(lib.forward, connection.handle, attention, *bounds)
-        return out if lse is None else (out, lse, None)
 
-    return forward_only(compute, q, k, v)
+def _keywords(*values: object) -> dict[str, Any]:
+    names = ("dropout_p", "softmax_scale", "causal", "window_size", "softcap", "alibi_slopes")
+    return dict(zip(names, values, strict=True))
+
+
+def _result(out_and_lse: tuple[Tensor, Tensor], return_attn_probs: bool) -> Any:
+    return (*out_and_lse, None) if return_attn_probs else out_and_lse[0]
+
+
+def _unstack(name: str, stacked: Tensor, count: int, axes: str) -> tuple[Tensor, ...]:
+    check_tensor(name, stacked)
+    if stacked.dim() != axes.count(",") + 1 or stacked.shape[-3] != count:
+        raise InvalidArgument(f"{name} has shape {list(stacked.shape)}; it must be {axes}")
+    return stacked.unbind(-3)

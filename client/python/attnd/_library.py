@@ -54,6 +54,31 @@ class CacheCounts(_Sized):
     )
 
 
+class Pages(ctypes.Structure):
+    _fields_ = (
+        ("table", c_void_p),
+        ("begins", c_void_p),
+        ("ends", c_void_p),
+        ("sequences", c_size_t),
+        ("width", c_size_t),
+    )
+
+
+class Findings(ctypes.Structure):
+    """attnd_report"""
+
+    _fields_ = (
+        ("found", c_bool),
+        ("overflow", c_bool),
+        ("sequence", c_int64),
+        ("head", c_int64),
+        ("row", c_int64),
+        ("tensor", ctypes.c_char * 16),
+        ("culprit", ctypes.c_char * 16),
+        ("message", ctypes.c_char * 400),
+    )
+
+
 class _LastError(ctypes.Structure):
     _fields_ = (
         ("code", c_int),
@@ -95,12 +120,15 @@ disconnect = _function("attnd_disconnect", None, c_void_p)
 close = _function("attnd_close", None, c_void_p)
 is_connected = _function("attnd_is_connected", c_bool, c_void_p)
 transport = _function("attnd_transport", c_char_p, c_void_p)
+is_shared = _function("attnd_is_shared", c_bool, c_void_p, c_void_p)
 alloc = _function("attnd_alloc", c_void_p, c_void_p, c_size_t)
 free = _function("attnd_free", None, c_void_p)
 libc_free = ctypes.CDLL(None).free
 
 status_json = _request("attnd_status_json", c_void_p)
 forward = _request("attnd_forward", c_void_p, c_void_p, c_void_p, c_size_t)
+forward_paged = _request("attnd_forward_paged", c_void_p, c_void_p, c_void_p)
+backward = _request("attnd_backward", c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
 cache_open = _request("attnd_cache_open", c_void_p, c_void_p)
 cache_get_stats = _request("attnd_cache_get_stats", c_uint64, c_void_p)
 cache_drop = _request("attnd_cache_drop", c_uint64)
@@ -146,7 +174,7 @@ def post(request: Callable[..., int], *arguments: object) -> None:
 def int64(name: str, value: Any) -> int:
     """Checks an integer on its way to C, since ctypes would silently wrap a large one."""
     try:
-        number = operator.index(value)
+        number = value if type(value) is int else operator.index(value)
     except TypeError:
         raise InvalidArgument(f"{name} is {value!r}; it must be an integer") from None
     if not -(1 << 63) <= number < 1 << 63:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from attnd._connection import Connection
 from attnd._errors import InvalidArgument, Unsupported
 
 # attnd_dtype and attnd_tensor in attnd.h
-_DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+_DTYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3, torch.bool: 4}
 _TENSOR = struct.Struct("Pii4q4q")
 _ABSENT = bytes(_TENSOR.size)
 _MAX_RANK = 4
@@ -26,12 +27,17 @@ def dtype_code(name: str, dtype: torch.dtype) -> int:
     return code
 
 
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        kind = "None" if value is None else f"a {type(value).__name__}"
+        raise InvalidArgument(f"{name} is {kind}; it must be a torch.Tensor")
+
+
 def describe(name: str, tensor: Tensor | None) -> bytes:
     """An attnd_tensor. It does not keep `tensor` alive."""
     if tensor is None:
         return _ABSENT
-    if not isinstance(tensor, Tensor):
-        raise InvalidArgument(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    check_tensor(name, tensor)
     if not tensor.is_cpu:
         raise Unsupported(f"{name} is on {tensor.device}; attnd takes CPU tensors")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
@@ -65,7 +71,7 @@ class _Block(ctypes.Array[ctypes.c_char]):
         lib.free(self)
 
 
-def empty(connection: Connection, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def allocate(connection: Connection, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An uninitialised tensor that the daemon can write in place."""
     count = math.prod(shape)
     if count == 0:

@@ -1,0 +1,229 @@
+"""One attention call's arguments: checked, in the daemon's shapes, and packed for libattnd."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnd import _library as lib
+from attnd._errors import InvalidArgument, Unsupported
+from attnd._tensors import check_tensor, describe
+
+# attnd_attention in attnd.h
+_ATTENTION = struct.Struct("N" + 10 * "80s" + "PqqQfff???0q")
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+SAVED_EXTRA = 2
+
+Result = TypeVar("Result")
+
+
+class Options(NamedTuple):
+    """The scalars. Python checks their types, and the daemon their values."""
+
+    scale: float | None = None
+    causal: bool = False
+    left: int = -1
+    right: int = -1
+    top_left: bool = False
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+
+    @staticmethod
+    def of(
+        softmax_scale: float | None,
+        causal: bool,
+        window_size: Sequence[int],
+        softcap: float,
+        dropout_p: float = 0.0,
+        align: str = "bottom-right",
+    ) -> "Options":
+        try:
+            left, right = window_size
+        except (TypeError, ValueError):
+            raise InvalidArgument(
+                f"window_size is {window_size!r}; it must be (left, right)"
+            ) from None
+        if align not in ("bottom-right", "top-left"):
+            raise InvalidArgument(f'align is {align!r}; it must be "bottom-right" or "top-left"')
+        return Options(
+            None if softmax_scale is None else _number("softmax_scale", softmax_scale),
+            bool(causal),
+            lib.int64("window_size[0]", left),
+            lib.int64("window_size[1]", right),
+            align == "top-left",
+            _number("softcap", softcap),
+            _number("dropout_p", dropout_p),
+        )
+
+
+class Call(NamedTuple):
+    """Flattened, with `options` spread out, these are the arguments of the operators."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    mask: Tensor | None = None  # [batch, heads, queries, keys], where any size may be 1
+    bias: Tensor | None = None  # likewise
+    slopes: Tensor | None = None  # float32 [batch or 1, heads]
+    sinks: Tensor | None = None  # float32 [heads]
+    cu_q: Tensor | None = None
+    cu_k: Tensor | None = None
+    seed: Tensor | None = None  # an int64 scalar, so that a compiled graph can draw it
+    options: Options = Options()
+
+    def flatten(self) -> tuple[Any, ...]:
+        return (*self[:-1], *self.options)
+
+    @staticmethod
+    def unflatten(arguments: Sequence[Any]) -> "Call":
+        count = len(Call._fields) - 1
+        return Call._make((*arguments[:count], Options(*arguments[count:])))
+
+    def with_terms(
+        self, mask: Tensor | None, bias: Tensor | None, slopes: Tensor | None, sinks: Tensor | None
+    ) -> "Call":
+        """Adds these as users give them. Autograd sees the reshaping and the casts."""
+        return self._replace(
+            mask=_with_rank("mask", mask, 4),
+            bias=_with_rank("bias", bias, 4),
+            slopes=None if slopes is None else _float32("alibi_slopes", slopes, 2).detach(),
+            sinks=None if sinks is None else _float32("sinks", sinks, 1),
+        )
+
+    def pack(
+        self,
+        findings: lib.Findings,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        saved: Tensor | None = None,
+    ) -> bytes:
+        """An attnd_attention. It keeps nothing alive. `lse` is in flash-attn's layout."""
+        options = self.options
+        return _ATTENTION.pack(
+            _ATTENTION.size,
+            describe("q", self.q),
+            describe("k", self.k),
+            describe("v", self.v),
+            describe("out", out),
+            describe("lse", None if lse is None else lse.mT),
+            describe("saved", saved),
+            describe("mask", self.mask),
+            describe("bias", self.bias),
+            describe("alibi_slopes", self.slopes),
+            describe("sinks", self.sinks),
+            ctypes.addressof(findings),
+            options.left,
+            options.right,
+            0 if self.seed is None else int(self.seed),
+            _saturate(options.scale or 0.0),
+            _saturate(options.softcap),
+            _saturate(options.dropout_p),
+            options.scale is not None,
+            options.causal,
+            options.top_left,
+        )
+
+    def as_keywords(self) -> dict[str, Any]:
+        """The same call, as arguments of `attnd.attention`."""
+        options = self.options
+        return {
+            "q": self.q,
+            "k": self.k,
+            "v": self.v,
+            "cu_seqlens_q": self.cu_q,
+            "cu_seqlens_k": self.cu_k,
+            "softmax_scale": options.scale,
+            "causal": options.causal,
+            "window_size": (options.left, options.right),
+            "align": "top-left" if options.top_left else "bottom-right",
+            "softcap": options.softcap,
+            "alibi_slopes": self.slopes,
+            "sinks": self.sinks,
+            "mask": self.mask,
+            "bias": self.bias,
+            "dropout_p": options.dropout_p,
+            "dropout_seed": None if self.seed is None else int(self.seed),
+        }
+
+
+# Call.flatten, as an operator's schema
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? bias, Tensor? slopes, Tensor? sinks, "
+    "Tensor? cu_q, Tensor? cu_k, Tensor? seed, float? scale, bool causal, int left, int right, "
+    "bool top_left, float softcap, float dropout_p"
+)
+
+
+def check_integers(name: str, tensor: Tensor, rank: int, shape: str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise InvalidArgument(f"{name} is {kind}; it must be an int32 or int64 tensor")
+    if tensor.dim() != rank:
+        raise InvalidArgument(f"{name} has shape {list(tensor.shape)}; it must be {shape}")
+
+
+def as_int64(tensor: Tensor) -> Tensor:
+    """Numbers for a message, as an array that C can read."""
+    return tensor.to("cpu", torch.int64).contiguous()
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, str | bytes):
+        try:
+            return float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise InvalidArgument(f"{name} is {value!r}; it must be a finite number")
+
+
+def _saturate(value: float) -> float:
+    """What is too large for a float32 becomes the infinity that the daemon refuses."""
+    return math.copysign(math.inf, value) if abs(value) > _FLOAT32_MAX else value
+
+
+def _with_rank(name: str, tensor: Tensor | None, rank: int) -> Tensor | None:
+    if tensor is None:
+        return None
+    check_tensor(name, tensor)
+    if tensor.dim() > rank:
+        raise InvalidArgument(
+            f"{name} has shape {list(tensor.shape)}; it must have at most {rank} axes"
+        )
+    return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def _float32(name: str, tensor: Tensor, rank: int) -> Tensor:
+    ranked = _with_rank(name, tensor, rank)
+    if ranked is None or not ranked.is_floating_point():
+        raise InvalidArgument(f"{name} has dtype {tensor.dtype}; it must be floating")
+    return ranked.float()
+
+
+def refuse_backward(_context: Any, *_gradients: Tensor) -> NoReturn:
+    raise Unsupported("attention over a KV cache has no backward pass")
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, compute: Callable[[], Any], *_inputs: Tensor | None) -> Any:
+        return compute()
+
+    backward = staticmethod(refuse_backward)
+
+
+def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Result:
+    """Runs `compute`. Backpropagating through its result raises, rather than losing gradients."""
+    if needs_gradient(*inputs):
+        result: Result = _ForwardOnly.apply(compute, *inputs)
+        return result
+    return compute()
+
+
+def needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in inputs
+    )

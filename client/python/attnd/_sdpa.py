@@ -1,0 +1,107 @@
+"""PyTorch's scaled_dot_product_attention, with its signature, broadcasting and alignment."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnd._attention import attention
+from attnd._errors import InvalidArgument, Unsupported
+from attnd._tensors import check_tensor
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """query, key and value are [..., heads, tokens, dim], and broadcast before their last two axes.
+
+    `attn_mask` is boolean, true where a key takes part, or else is added to the scores.
+    `is_causal` aligns the first query with the first key, and combines with a mask.
+    """
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
+        if tensor.is_nested:
+            raise Unsupported(f"{name} is nested; pack it for attnd.flash_attn_varlen_func")
+        if tensor.dim() < 2:
+            raise InvalidArgument(
+                f"{name} has shape {list(tensor.shape)}; it must be [..., tokens, dim]"
+            )
+    rank = max(query.dim(), key.dim(), value.dim())
+    padded = max(rank, 4)
+    q, k, v = (x[(None,) * (padded - x.dim())] for x in (query, key, value))
+    batch = _broadcast("their batch axes", q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
+
+    mask = bias = None
+    if attn_mask is not None:
+        term = _flatten_mask(attn_mask, (*batch, heads, q.shape[-2], k.shape[-2]))
+        mask, bias = (term, None) if term.dtype == torch.bool else (None, term)
+    shape = (*batch, heads, q.shape[-2], v.shape[-1])[padded - rank :]
+    if heads == 0:  # as empty as a batch of none, which the daemon takes
+        batch, heads, kv_heads, mask, bias = (0,), 1, 1, None, None
+        q, k, v = (x.flatten()[:0].view(0, 1, *x.shape[-2:]) for x in (q, k, v))
+
+    out = attention(
+        _tokens_first(q, batch, heads),
+        _tokens_first(k, batch, kv_heads),
+        _tokens_first(v, batch, kv_heads),
+        softmax_scale=scale,
+        causal=is_causal,
+        align="top-left",
+        mask=mask,
+        bias=bias,
+        dropout_p=dropout_p,
+    )
+    return out.transpose(1, 2).reshape(shape)
+
+
+def _broadcast(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Of shapes of one rank."""
+    result = []
+    for sizes in zip(*shapes, strict=True):
+        size = next((each for each in sizes if each != 1), 1)
+        if any(each not in (1, size) for each in sizes):
+            listed = ", ".join(str(list(shape)) for shape in shapes)
+            raise InvalidArgument(f"query, key and value do not broadcast: {what} are {listed}")
+        result.append(size)
+    return tuple(result)
+
+
+def _head_counts(of_q: int, of_k: int, of_v: int, enable_gqa: bool) -> tuple[int, int]:
+    """The output's heads, and the fewest KV heads that serve them."""
+    heads = of_q
+    if not enable_gqa:
+        (heads,) = _broadcast("without enable_gqa, their heads", (of_q,), (of_k,), (of_v,))
+    elif of_q and not (of_k and of_v and of_q % of_k == 0 and of_q % of_v == 0):
+        raise InvalidArgument(
+            f"query has {of_q} heads; that must be a multiple of key's {of_k} and value's {of_v}"
+        )
+    return heads, of_k if of_v in (of_k, 1) else of_v if of_k == 1 else heads
+
+
+def _tokens_first(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """[..., heads, tokens, dim] as [batch, tokens, heads, dim], by views wherever they will do."""
+    if x.shape[-3] not in (1, heads):
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    rest = (heads, *x.shape[-2:])
+    return x.expand(*batch, *rest).reshape(math.prod(batch), *rest).transpose(1, 2)
+
+
+def _flatten_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """Gives a mask one batch axis. It is expanded only if it varies along some of several."""
+    check_tensor("attn_mask", mask)
+    sizes = (1,) * (len(scores) - mask.dim()) + tuple(mask.shape)
+    if len(sizes) > len(scores) or any(a not in (1, b) for a, b in zip(sizes, scores, strict=True)):
+        raise InvalidArgument(
+            f"attn_mask has shape {list(mask.shape)}; it must broadcast to {list(scores)}"
+        )
+    batch = sizes[:-3] if math.prod(sizes[:-3]) == 1 else scores[:-3]
+    return mask.expand(*batch, *sizes[-3:]).reshape(math.prod(batch), *sizes[-3:])
