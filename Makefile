@@ -5,7 +5,7 @@ VENV := .venv/bin
 NATIVE := client/python/attnd/_native
 C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h')
 
-.PHONY: help setup packages demo test test-c test-python test-arm64 lint format bench clean
+.PHONY: help setup packages demo test test-c test-python test-large test-arm64 lint format bench clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -42,6 +42,9 @@ test-c: build-release build-asan build-tsan ## The C tests: plain, under ASan an
 
 test-python: setup ## The Python tests
 	$(VENV)/pytest
+
+test-large: setup ## The cases that take many gigabytes
+	$(VENV)/pytest -m large --capture=no
 
 test-arm64: ## The engine's tests on the NEON kernels, under qemu-user
 	scripts/test-arm64

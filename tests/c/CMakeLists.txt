@@ -15,6 +15,7 @@ add_c_test(validate)
 add_c_test(plan)
 add_c_test(cache)
 add_c_test(forward)
+add_c_test(backward)
 add_c_test(paged)
 
 if(NOT ATTND_ENGINE_ONLY)

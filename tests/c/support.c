@@ -18,11 +18,13 @@ _Noreturn void stop_test(const char *file, int line, const char *text)
     abort();
 }
 
-void check_fault(const fault *why, fault_code code, const char *words, const char *file, int line)
+_Thread_local fault why;
+
+void check_fault(const fault *got, fault_code code, const char *words, const char *file, int line)
 {
-    if (why->code != code || !strstr(why->message, words)) {
-        print_error("expected code %d and '%s', got code %d and:\n", code, words, why->code);
-        stop_test(file, line, why->message);
+    if (got->code != code || !strstr(got->message, words)) {
+        print_error("expected code %d and '%s', got code %d and:\n", code, words, got->code);
+        stop_test(file, line, got->message);
     }
 }
 
@@ -179,38 +181,46 @@ void problem_destroy(problem *p)
     tensor_destroy(&p->lse);
 }
 
-void run_forward(attn_backend *backend, const attn_batch *batch)
+attn_report run_forward(attn_backend *backend, const attn_batch *batch)
 {
     attn_stop never = {.deadline_ns = NO_DEADLINE};
-    assert_succeeds(backend->forward(backend, batch, &never, &why));
+    attn_report report;
+    assert_succeeds(backend->forward(backend, batch, &never, &report, &why));
+    return report;
+}
+
+double error_bound(attn_dtype dtype, double largest_score, double magnitude)
+{
+    static const double epsilon[] = {
+        [ATTN_F32] = 0x1p-23, [ATTN_F16] = 0x1p-10, [ATTN_BF16] = 0x1p-7};
+    return magnitude == 0 ? 0
+                          : (2 * epsilon[dtype] + 0x1p-21 * (1 + largest_score)) * magnitude +
+                                (dtype == ATTN_F16 ? 0x1p-14 : FLT_MIN);
 }
 
 static void assert_row_matches(const attn_batch *batch, const attn_sequence *sequence,
                                int64_t query, int64_t head)
 {
-    static const double epsilon[] = {
-        [ATTN_F32] = 0x1p-23, [ATTN_F16] = 0x1p-10, [ATTN_BF16] = 0x1p-7};
     attn_reference_row want;
     attn_reference(batch, sequence, query, head, &want);
 
     // The promise, with its magnitudes taken for each row rather than over the batch.
-    double score_error = 0x1p-21 * (1 + want.largest_score);
-    double bound = (2 * epsilon[batch->dtype] + score_error) * want.largest_out +
-                   (batch->dtype == ATTN_F16 ? 0x1p-14 : FLT_MIN);
-    const char *out = attn_row(&sequence->out, query, head);
+    double magnitude = 0;
+    for (int64_t d = 0; d < batch->kv.v_head_dim; d++)
+        magnitude = fmax(magnitude, want.out[d].magnitude);
+    double bound = error_bound(batch->dtype, want.largest_score, magnitude);
     for (int64_t d = 0; d < batch->kv.v_head_dim; d++) {
-        double got = attn_load(batch->dtype, out + d * sequence->out.dim_stride);
-        if (!(fabs(got - want.out[d]) <= (isinf(want.lse) ? 0 : bound)))
+        double got = attn_element(batch->dtype, &sequence->out, query, head, d);
+        if (!(fabs(got - want.out[d].value) <= bound))
             fail_msg("out[%ld, %ld, %ld] of %ld x %ld is %.9g, not %.9g within %.3g", query, head,
-                     d, sequence->queries, sequence->keys, got, want.out[d], bound);
+                     d, sequence->queries, sequence->keys, got, want.out[d].value, bound);
     }
 
-    if (!sequence->lse.data)
-        return;
-    double lse = attn_load(ATTN_F32, attn_row(&sequence->lse, query, head));
-    if (isinf(want.lse) ? lse != want.lse
-                        : !(fabs(lse - want.lse) <= score_error + 0x1p-22 * fabs(want.lse)))
-        fail_msg("lse[%ld, %ld] is %.9g, not %.9g", query, head, lse, want.lse);
+    double want_lse = want.max + log(want.sum);
+    double lse = attn_scalar(&sequence->lse, query, head, (float)want_lse);
+    bound = 0x1p-21 * (1 + want.largest_score) + 0x1p-22 * fabs(want_lse);
+    if (isinf(want_lse) ? lse != want_lse : !(fabs(lse - want_lse) <= bound))
+        fail_msg("lse[%ld, %ld] is %.9g, not %.9g", query, head, lse, want_lse);
 }
 
 void assert_matches_reference(const attn_batch *batch)

@@ -9,26 +9,19 @@
 #include <cmocka.h>
 
 #include "attn/backend.h"
-#include "attn/validate.h"
+#include "attn/batch.h"
 
 // cmocka's own assertions return, as far as a static analyser can tell.
 _Noreturn void stop_test(const char *file, int line, const char *text);
 #define require(condition) ((condition) ? (void)0 : stop_test(__FILE__, __LINE__, #condition))
 
 // Expects the call, which is given `&why`, to succeed; or to fail with this code and wording.
-#define assert_succeeds(call)                           \
-    do {                                                \
-        fault why;                                      \
-        if (!(call))                                    \
-            stop_test(__FILE__, __LINE__, why.message); \
-    } while (0)
-#define assert_refused(call, expected_code, words)                   \
-    do {                                                             \
-        fault why = {FAULT_NONE};                                    \
-        assert_false(call);                                          \
-        check_fault(&why, expected_code, words, __FILE__, __LINE__); \
-    } while (0)
-void check_fault(const fault *why, fault_code code, const char *words, const char *file, int line);
+extern _Thread_local fault why;
+#define assert_succeeds(call) ((call) ? (void)0 : stop_test(__FILE__, __LINE__, why.message))
+#define assert_refused(call, code, words)                                                   \
+    check_fault((call) ? &(fault){.message = "it succeeded"} : &why, code, words, __FILE__, \
+                __LINE__)
+void check_fault(const fault *got, fault_code code, const char *words, const char *file, int line);
 
 // One generator for each thread.
 void random_seed(uint64_t seed);
@@ -79,10 +72,13 @@ void problem_create(problem *p, const attn_kv_shape *kv, int64_t heads, int64_t 
                     int64_t keys, tensor_layout layout);
 void problem_destroy(problem *p);
 
-// Runs a batch to its end.
-void run_forward(attn_backend *backend, const attn_batch *batch);
+// Runs a batch to its end. Returns what was not finite.
+attn_report run_forward(attn_backend *backend, const attn_batch *batch);
 
-// The results of an unpaged batch must be within the bound that attnd promises. NaN is not.
+// The error that attnd promises not to pass. A result without any terms must be exactly 0.
+double error_bound(attn_dtype dtype, double largest_score, double magnitude);
+
+// The results of a batch must be within that bound of the reference. NaN is not.
 void assert_matches_reference(const attn_batch *batch);
 
 // Runs the tests once for each instruction set of this CPU, whose name is their *state.

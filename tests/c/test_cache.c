@@ -70,9 +70,9 @@ static kv_sequence *open_sequence(kv_cache *cache)
     return sequence;
 }
 
-static kv_step *begin(kv_sequence *sequence, int64_t tokens, fault *why)
+static kv_step *begin(kv_sequence *sequence, int64_t tokens, fault *to)
 {
-    return kv_step_begin(sequence->cache, &(kv_step_entry){sequence, tokens}, 1, why);
+    return kv_step_begin(sequence->cache, &(kv_step_entry){sequence, tokens}, 1, to);
 }
 
 static void grow(kv_sequence *sequence, int64_t tokens)
@@ -264,7 +264,6 @@ static void page_sizes_are_the_powers_of_two_up_to_256(void **state)
     bank_open(&b, 1, 1);
     int accepted = 0;
     for (int64_t size = -2; size <= 512; size++) {
-        fault why;
         kv_cache *cache = kv_cache_create(
             &b.budget, &(kv_config){.page_size = size, .layers = &plain, .layer_count = 1}, &why);
         if (cache) {

@@ -234,11 +234,13 @@ static void work_stops_when_cancelled_or_late_and_the_next_runs(void **state)
     attn_batch endless = as_one_sequence(&p); // a single key has stride 0, so it can be repeated
     endless.sequences[0].keys = ATTN_MAX_TOKENS;
 
+    attn_report report;
     attn_stop cancelled = {.cancelled = true, .deadline_ns = NO_DEADLINE};
-    assert_refused(backend->forward(backend, &batch, &cancelled, &why), FAULT_CANCELLED, "cancel");
+    assert_refused(backend->forward(backend, &batch, &cancelled, &report, &why), FAULT_CANCELLED,
+                   "cancel");
     attn_stop soon = {.deadline_ns = clock_after(20, NS_PER_MS)};
-    assert_refused(backend->forward(backend, &endless, &soon, &why), FAULT_DEADLINE_EXCEEDED,
-                   "deadline");
+    assert_refused(backend->forward(backend, &endless, &soon, &report, &why),
+                   FAULT_DEADLINE_EXCEEDED, "deadline");
     attn_batch_free(&endless);
     run_and_check(backend, batch);
     problem_destroy(&p);

@@ -9,10 +9,10 @@
 
 static char buffer[1024];
 
-static bool place(attn_tensor tensor, int64_t bytes, uint64_t offset, fault *why)
+static bool place(attn_tensor tensor, int64_t bytes, uint64_t offset, fault *to)
 {
     tensor.name = "x";
-    return attn_tensor_place(&tensor, buffer, bytes, offset, why);
+    return attn_tensor_place(&tensor, buffer, bytes, offset, to);
 }
 
 static void a_view_may_reach_both_ends_of_its_region_and_no_further(void **state)
@@ -55,10 +55,10 @@ static void overlapping_elements_are_told_from_mere_gaps(void **state)
     assert_false(attn_tensor_is_disjoint(&(attn_tensor){.rank = 1, .shape = {2}, .strides = {0}}));
 }
 
-static bool gate(const attn_call *call, attn_offsets cu_q, attn_offsets cu_k, fault *why)
+static bool gate(const attn_call *call, attn_offsets cu_q, attn_offsets cu_k, fault *to)
 {
     attn_batch batch;
-    bool ok = attn_batch_from_call(&batch, call, cu_q, cu_k, why);
+    bool ok = attn_batch_from_call(&batch, call, cu_q, cu_k, to);
     attn_batch_free(&batch);
     return ok;
 }
@@ -80,14 +80,16 @@ static void bad_offsets_are_named_with_their_values(void **state)
     problem_destroy(&p);
 }
 
-// Expects a valid call to be refused once one field has this value.
-#define assert_spoils(field, value, words)                                        \
-    do {                                                                          \
-        __typeof__(field) saved = (field);                                        \
-        (field) = (value);                                                        \
-        assert_invalid(gate(&p.call, OFFSETS(0, 3), OFFSETS(0, 5), &why), words); \
-        (field) = saved;                                                          \
-    } while (0)
+// Expects the call of `p` to be refused while one field of `p` has this value.
+#define assert_spoils(field, value, words) \
+    ((field) = (value), assert_spoilt(&p, &valid, words, __LINE__))
+
+static void assert_spoilt(problem *p, const problem *valid, const char *words, int line)
+{
+    assert_false(gate(&p->call, OFFSETS(0, 3), OFFSETS(0, 5), &why));
+    check_fault(&why, FAULT_INVALID_ARGUMENT, words, __FILE__, line);
+    *p = *valid;
+}
 
 static void each_mismatch_is_named(void **state)
 {
@@ -97,6 +99,7 @@ static void each_mismatch_is_named(void **state)
     p.call.has_scale = true;
     assert_succeeds(gate(&p.call, OFFSETS(0, 3), OFFSETS(0, 5), &why));
 
+    const problem valid = p;
     assert_spoils(p.q.view.dtype, ATTN_BF16, "q has dtype bfloat16");
     assert_spoils(p.v.view.dtype, ATTN_BF16, "v has dtype bfloat16");
     assert_spoils(p.out.view.dtype, ATTN_F32, "out has dtype float32");
@@ -115,6 +118,15 @@ static void each_mismatch_is_named(void **state)
     assert_spoils(p.call.v, NULL, "v is missing");
     assert_spoils(p.call.out, NULL, "out is missing");
     assert_spoils(p.call.scale, NAN, "must be finite");
+    assert_spoils(p.call.softcap, -1, "softcap is -1");
+    assert_spoils(p.call.dropout, NAN, "dropout_p is nan");
+    assert_spoils(p.k.view.dtype, ATTN_BOOL, "dtype bool");
+    assert_spoils(p.call.mask, &p.q.view, "it must be bool");
+    assert_spoils(p.call.bias, &p.q.view, "which is [1, 6, 3, 5]");
+    assert_spoils(p.call.slopes, &p.lse.view, "which is [1, 6]");
+    assert_spoils(p.call.sinks, &p.lse.view, "it must be [6]");
+    assert_spoils(p.call.saved, &p.lse.view, "it must be [3, 6, 6]");
+    assert_spoils(p.call.backward, true, "takes saved, not out");
     assert_spoils(p.call.window_left, -2, "left window is -2");
     assert_spoils(p.call.window_right, INT64_MIN, "right window");
     problem_destroy(&p);

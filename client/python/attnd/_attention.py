@@ -98,7 +98,7 @@ def check_offsets(name: str, offsets: Tensor | None) -> None:
 
 
 def prepare(name: str, tensor: Tensor, rank: int) -> Tensor:
-    """Checks what it takes to shape the outputs, and applies autocast as PyTorch's attention does."""
+    """Checks what it takes to shape the outputs, and autocasts as PyTorch's attention does."""
     check_tensor(name, tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Unsupported(f"{name} is sparse or nested; it must be a plain tensor")

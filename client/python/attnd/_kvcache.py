@@ -42,11 +42,11 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v, if given, into the cache at `cache_seqlens`, and attends to it.
 
-    q, k and v are [batch, tokens, heads, dim]. The caches are [entries, slots, heads, dim]: one entry
-    a sequence, or with `block_table` pages of any size. `cache_batch_idx` picks each sequence's entry,
-    or its row of the table. Keys start at `cache_leftpad`. With `rotary_cos` and `rotary_sin`,
-    [positions, rotated dims / 2], q and k are rotated first. Allocate the caches with `attnd.empty`,
-    or else the part in use is copied on each call. Returns out, or (out, lse).
+    q, k and v are [batch, tokens, heads, dim]. The caches are [entries, slots, heads, dim]: one
+    entry a sequence, or with `block_table` pages of any size. `cache_batch_idx` picks each
+    sequence's entry, or its row of the table. Keys start at `cache_leftpad`. With `rotary_cos` and
+    `rotary_sin`, [positions, rotated dims / 2], q and k are rotated first. Allocate the caches with
+    `attnd.empty`, or else the part in use is copied on each call. Returns out, or (out, lse).
     """
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         if tensor is not None or name not in ("k", "v"):

@@ -38,7 +38,8 @@ class Pages(NamedTuple):
         for i in wrong.nonzero().flatten().tolist():
             raise InvalidArgument(
                 f"sequence {i} has its keys in slots {self.begins[i]} to {self.ends[i]} (by "
-                f"cache_leftpad and cache_seqlens, or cu_seqlens_k); the cache has slots 0 to {room}"
+                f"cache_leftpad and cache_seqlens, or cu_seqlens_k); "
+                f"the cache has slots 0 to {room}"
             )
         wrong = self.in_use() & ((self.table < 0) | (self.table >= page_count))
         for i, j in wrong.nonzero().tolist():
