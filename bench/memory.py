@@ -25,14 +25,19 @@ def _paged(client: attnd.Client, q: torch.Tensor, kv: torch.Tensor) -> None:
         step.attend(0, q, kv, kv)
 
 
-CALLS = {"packed": _packed, "paged": _paged}
+def _training(_client: attnd.Client, q: torch.Tensor, kv: torch.Tensor) -> None:
+    out = attnd.flash_attn_func(q[None].requires_grad_(), kv[None], kv[None], causal=True)
+    out.backward(q[None])
+
+
+CALLS = {"packed": _packed, "paged": _paged, "forward and backward": _training}
 
 
 def peak_bytes(
     call: Callable[[attnd.Client, torch.Tensor, torch.Tensor], None], tokens: int
 ) -> int:
     """What one call adds to a fresh daemon's peak resident memory, shared tensors included."""
-    command = [NATIVE / "attnd", "serve", "--lifeline", "--log-level=warning"]
+    command = [str(NATIVE / "attnd"), "serve", "--lifeline", "--log-level=warning"]
     with subprocess.Popen(
         [*command, "--listen", f"unix:@attnd-bench-{os.getpid()}"],
         stdin=subprocess.PIPE,

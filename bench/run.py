@@ -43,10 +43,13 @@ def seconds_of(run: Run) -> float:
 
 
 def measure(name: str, work: Workload, ceilings: dict[str, float], rounds: int) -> Result:
-    expected = work.peers[torch.float32]().flatten()
-    error = (work.ours().flatten().float() - expected).abs().max()
-    if not error <= 2**-7 * expected.abs().max():
-        raise SystemExit(f"{name}: attnd's result is off by {error}")
+    expected = torch.cat([x.flatten() for x in work.peers[torch.float32]()])
+    results = work.ours()
+    for got, want in zip(results, expected.split([x.numel() for x in results]), strict=True):
+        error = (got.flatten().float() - want).abs().max()
+        if not error <= 2**-7 * want.abs().max():
+            raise SystemExit(f"{name}: attnd's result is off by {error}")
+    del expected, results
 
     # The peer runs in whichever dtype it is fastest.
     trials = {dtype: min(seconds_of(run) for _ in range(3)) for dtype, run in work.peers.items()}
@@ -67,7 +70,7 @@ def describe_machine(client: attnd.Client) -> dict[str, float]:
     """Prints what is being measured, and returns the machine's ceilings."""
     device = client.status()["devices"][0]
     torch.set_num_threads(device["threads"])
-    command = [BUILD / "release/bin/ceilings", str(device["threads"])]
+    command = [str(BUILD / "release/bin/ceilings"), str(device["threads"])]
     ceilings: dict[str, float] = json.loads(subprocess.check_output(command))
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(

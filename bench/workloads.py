@@ -1,8 +1,9 @@
 """The benchmark's workloads: the same work for attnd, through its socket, and for PyTorch."""
 
 import contextlib
+import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,12 +15,12 @@ import attnd
 DTYPE = torch.bfloat16
 PEER_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-Run = Callable[[], Tensor]
+Run = Callable[[], Sequence[Tensor]]
 
 
 @dataclass
 class Workload:
-    """Every run returns the same values in the same order. The peer has one for each dtype."""
+    """Each run's tensors, end to end, hold the same values. The peer has a run for each dtype."""
 
     ours: Run
     peers: dict[torch.dtype, Run]
@@ -45,10 +46,10 @@ def prefill(_client: attnd.Client) -> Iterator[Workload]:
 
     def peer(dtype: torch.dtype) -> Run:
         a, b, c = (_heads_first(x, dtype) for x in (q, k, v))
-        return lambda: sdpa(a, b, c, is_causal=True, enable_gqa=True).transpose(1, 2)
+        return lambda: [sdpa(a, b, c, is_causal=True, enable_gqa=True).transpose(1, 2)]
 
     yield Workload(
-        ours=lambda: attnd.flash_attn_func(q[None], k[None], v[None], causal=True),
+        ours=lambda: [attnd.flash_attn_func(q[None], k[None], v[None], causal=True)],
         peers={dtype: peer(dtype) for dtype in PEER_DTYPES},
         target=1.2,
         flops=4 * tokens * (tokens + 1) / 2 * heads * dim,
@@ -76,11 +77,11 @@ def decode(client: attnd.Client) -> Iterator[Workload]:
             step.append(0, keys[i][rows], values[i][rows])
     k, v = (torch.stack([x[-1] for x in tensors]) for tensors in (keys, values))
 
-    def ours() -> Tensor:
+    def ours() -> list[Tensor]:
         step = cache.step(sequences, [1] * len(sequences))
         out = step.attend(0, q, k, v)
         step.abort()
-        return out
+        return [out]
 
     def peer(dtype: torch.dtype) -> Run:
         # A group's query heads become query rows, so PyTorch too reads each key once.
@@ -89,7 +90,7 @@ def decode(client: attnd.Client) -> Iterator[Workload]:
             (rows, _heads_first(a, dtype), _heads_first(b, dtype))
             for rows, a, b in zip(folded, keys, values, strict=True)
         ]
-        return lambda: torch.cat([sdpa(*call) for call in calls])
+        return lambda: [sdpa(*call) for call in calls]
 
     yield Workload(
         ours=ours,
@@ -102,4 +103,70 @@ def decode(client: attnd.Client) -> Iterator[Workload]:
     cache.drop()
 
 
-WORKLOADS = (prefill, decode)
+def _with_gradients(out: Tensor, inputs: Sequence[Tensor], dout: Tensor) -> list[Tensor]:
+    return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
+
+
+@contextlib.contextmanager
+def train(_client: attnd.Client) -> Iterator[Workload]:
+    """causal forward and backward, 16 packed sequences of 1 to 2048 tokens, heads as in prefill"""
+    heads, kv_heads, dim = 8, 2, 128
+    lengths = [2048, 1531, 1024, 900, 700, 512, 400, 333, 256, 200, 128, 77, 50, 31, 1, 1]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    q, k, v, dout = (_random(sum(lengths), n, dim) for n in (heads, kv_heads, kv_heads, heads))
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+
+    def ours() -> list[Tensor]:
+        a, b, c = leaves
+        out = attnd.flash_attn_varlen_func(a, b, c, offsets, offsets, 2048, 2048, causal=True)
+        return _with_gradients(out, leaves, dout)
+
+    def peer(dtype: torch.dtype) -> Run:
+        calls = [
+            [_heads_first(x, dtype).requires_grad_() for x in sequence]
+            for sequence in zip(*(x.split(lengths) for x in (q, k, v, dout)), strict=True)
+        ]
+
+        def run() -> list[Tensor]:
+            results = [
+                _with_gradients(sdpa(a, b, c, is_causal=True, enable_gqa=True), (a, b, c), d)
+                for a, b, c, d in calls
+            ]
+            return [x.transpose(1, 2) for kind in zip(*results, strict=True) for x in kind]
+
+        return run
+
+    yield Workload(
+        ours=ours,
+        peers={dtype: peer(dtype) for dtype in PEER_DTYPES},
+        target=1.3,
+        flops=3.5 * 4 * sum(n * (n + 1) / 2 for n in lengths) * heads * dim,
+    )
+
+
+@contextlib.contextmanager
+def short(_client: attnd.Client) -> Iterator[Workload]:
+    """forward and backward, 900 sequences of 15 tokens, 16 heads of size 72"""
+    batch, tokens, heads, dim = shape = 900, 15, 16, 72
+    q, k, v, dout = (_random(*shape) for _ in range(4))
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+
+    def ours() -> list[Tensor]:
+        a, b, c = leaves
+        return _with_gradients(attnd.flash_attn_func(a, b, c), leaves, dout)
+
+    def peer(dtype: torch.dtype) -> Run:
+        a, b, c, d = (
+            x.transpose(1, 2).to(dtype).contiguous().requires_grad_() for x in (q, k, v, dout)
+        )
+        return lambda: [x.transpose(1, 2) for x in _with_gradients(sdpa(a, b, c), (a, b, c), d)]
+
+    yield Workload(
+        ours=ours,
+        peers={dtype: peer(dtype) for dtype in PEER_DTYPES},
+        target=2,
+        flops=3.5 * 4 * batch * tokens**2 * heads * dim,
+    )
+
+
+WORKLOADS = (prefill, decode, train, short)

@@ -5,7 +5,7 @@ import platform
 import pytest
 import torch
 
-pytest.register_assert_rewrite("daemons", "oracle", "wire", "workloads")
+pytest.register_assert_rewrite("cases", "guarded", "daemons", "oracle", "wire", "workloads")
 
 import attnd  # noqa: E402
 from daemons import Daemon, run_attnd  # noqa: E402

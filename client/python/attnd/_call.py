@@ -212,7 +212,9 @@ class _ForwardOnly(torch.autograd.Function):
     def forward(_context: Any, compute: Callable[[], Any], *_inputs: Tensor | None) -> Any:
         return compute()
 
-    backward = staticmethod(refuse_backward)
+    @staticmethod
+    def backward(context: Any, *_gradients: Any) -> NoReturn:
+        refuse_backward(context)
 
 
 def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Result:

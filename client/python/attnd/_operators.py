@@ -67,8 +67,10 @@ def _backward_outputs(new: Allocator, wanted: Sequence[bool], call: Call) -> tup
     """An operator always returns tensors, so a gradient that is not wanted is an empty one."""
     gradients = [_like(new, x, x.shape[-1], x.dtype) for x in call[:3] if isinstance(x, Tensor)]
     for term, is_wanted in zip((call.bias, call.sinks), wanted, strict=True):
-        present = term is not None and is_wanted
-        gradients.append(new(term.shape, term.dtype) if present else new((0,), torch.float32))
+        if term is not None and is_wanted:
+            gradients.append(new(term.shape, term.dtype))
+        else:
+            gradients.append(new((0,), torch.float32))
     return tuple(gradients)
 
 
