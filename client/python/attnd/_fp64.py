@@ -1,0 +1,356 @@
+"""Attention and its gradients in plain fp64 torch: the second opinion that replay asks for.
+
+It shares no code with the engine. It holds one KV head of one sequence at a time, and a run of
+rows of its scores, so its memory is linear in the lengths.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+_SCORES_AT_ONCE = 1 << 20
+_LOW_32 = 0xFFFFFFFF
+
+Index = tuple[int | slice, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of attnd.attention, and for a backward call the incoming gradients."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cu_seqlens_q: Tensor | Sequence[int] | None = None
+    cu_seqlens_k: Tensor | Sequence[int] | None = None
+    softmax_scale: float | None = None
+    causal: bool = False
+    window_size: Sequence[int] = (-1, -1)
+    align: str = "bottom-right"
+    softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    dropout_p: float = 0.0
+    dropout_seed: int | None = None
+    dout: Tensor | None = None
+    dlse: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One KV head of one sequence. Parts share nothing but the gradients of bias and sinks."""
+
+    sequence: int | None  # None for packed rows that lie outside every sequence
+    kv_head: int
+    rows: Index  # q[rows] is [queries, heads, dim]
+    keys: Index  # k[keys] is [keys, kv_heads, dim]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a piece of one of attnd's results should hold."""
+
+    tensor: str
+    index: Index  # of the piece in that tensor
+    exact: Tensor
+    tolerance: float  # the largest error that the contract allows
+    faults: dict[str, str]  # by culprit: why the inputs put this piece outside the contract
+
+
+def parts(call: Call) -> Iterator[Part]:
+    kv_heads = range(call.k.shape[-2])
+    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
+        for b in range(len(call.q)):
+            yield from (Part(b, head, (b, slice(None)), (b, slice(None))) for head in kv_heads)
+        return
+
+    cu_q, cu_k = (torch.as_tensor(x).tolist() for x in (call.cu_seqlens_q, call.cu_seqlens_k))
+    spans: list[tuple[int | None, tuple[int, int], tuple[int, int]]]
+    spans = list(zip(range(len(cu_q) - 1), pairwise(cu_q), pairwise(cu_k), strict=True))
+    spans += [(None, rows, (0, 0)) for rows in ((0, cu_q[0]), (cu_q[-1], len(call.q)))]
+    spans += [(None, (0, 0), keys) for keys in ((0, cu_k[0]), (cu_k[-1], len(call.k)))]
+    for sequence, rows, keys in spans:
+        yield from (Part(sequence, head, (slice(*rows),), (slice(*keys),)) for head in kv_heads)
+
+
+def solve(call: Call, chosen: Iterable[Part], sums: Iterable[str] = ()) -> Iterator[Answer]:
+    """out, and after a backward call dq, dk and dv, for the chosen parts.
+
+    `sums` adds "dbias" or "dsinks", which are whole only if every part is chosen.
+    """
+    inputs = {name: getattr(call, name.removeprefix("d")) for name in sums}
+    totals = {name: _Sum(x.shape) for name, x in inputs.items()}
+    overall = _Findings(call.q.dtype)
+    for part in chosen:
+        solver = _Solver(call, part, totals)
+        yield from solver.answers()
+        overall.forward = solver.found.forward | overall.forward
+        overall.backward = solver.found.backward | overall.backward
+        overall.score_size = max(overall.score_size, solver.found.score_size)
+    for name, total in totals.items():
+        yield overall.answer(name, (), total, inputs[name].dtype, name)
+
+
+class _Sum:
+    """A result, beside the size that it would have if no terms cancelled."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.value = torch.zeros(shape, dtype=torch.float64)
+        self.size = torch.zeros(shape, dtype=torch.float64)
+
+    def add(self, index: Index | Tensor, value: Tensor, size: Tensor) -> None:
+        self.value[index] += value
+        self.size[index] += size
+
+
+@dataclass
+class _Findings:
+    """Where the inputs break the conditions of "finite in, finite out": the first per culprit."""
+
+    dtype: torch.dtype  # of q
+    forward: dict[str, str] = field(default_factory=dict)
+    backward: dict[str, str] = field(default_factory=dict)  # these leave the output alone
+    score_size: float = 0.0  # S of the accuracy bound
+
+    def answer(
+        self, tensor: str, index: Index, result: _Sum, dtype: torch.dtype, label: str
+    ) -> Answer:
+        faults = self.forward | ({} if tensor == "out" else self.backward)
+        dtype = torch.float32 if dtype is torch.float64 else dtype  # of sinks
+        if not faults and (at := _first_misfit(result.value, dtype)):
+            value = _at_least_1d(result.value)[tuple(at)]
+            where = f"row {at[0]}" if index else f"at {at}"
+            faults[tensor] = _explain(f"the true {label} {where}", value, dtype)
+        limits = torch.finfo(dtype)
+        relative = 2 * max(limits.eps, torch.finfo(self.dtype).eps) + 2**-21 * (1 + self.score_size)
+        tolerance = relative * largest(result.size) + limits.smallest_normal
+        return Answer(tensor, index, result.value, tolerance, faults)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Some rows of one query head, and the keys that at least one of them sees."""
+
+    head: int
+    rows: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    keys: Tensor  # [keys]
+    visible: Tensor  # [rows, keys]
+
+
+class _Solver:
+    """Solves one part. Keys and rows that take no part are left out, so they may hold anything."""
+
+    def __init__(self, call: Call, part: Part, totals: dict[str, _Sum]) -> None:
+        self.call, self.part, self.totals = call, part, totals
+        self.found = _Findings(call.q.dtype)
+        self.place = "no sequence" if part.sequence is None else f"sequence {part.sequence}"
+        self.queries = len(call.q[part.rows])
+        self.k, self.v = (x[(*part.keys, part.kv_head)].double() for x in (call.k, call.v))
+        self.dk, self.dv = _Sum(self.k.shape), _Sum(self.v.shape)
+        self.scale = self.k.shape[1] ** -0.5 if call.softmax_scale is None else call.softmax_scale
+
+    def answers(self) -> Iterator[Answer]:
+        call, part = self.call, self.part
+        group = call.q.shape[-2] // call.k.shape[-2]
+        results = []
+        for head in range(part.kv_head * group, (part.kv_head + 1) * group):
+            out, dq = (_Sum((self.queries, x.shape[1])) for x in (self.v, self.k))
+            for run in self._runs(head):
+                self._solve(run, out, dq)
+            results += [("out", part.rows, head, out), ("dq", part.rows, head, dq)]
+        results += [("dk", part.keys, part.kv_head, self.dk)]
+        results += [("dv", part.keys, part.kv_head, self.dv)]
+        for name, rows, head, result in results:
+            if name == "out" or call.dout is not None:
+                label = f"{name} at {self.place}, head {head},"
+                yield self.found.answer(name, (*rows, head), result, call.q.dtype, label)
+
+    def _runs(self, head: int) -> Iterator[_Run]:
+        call = self.call
+        keys = torch.arange(len(self.k))
+        left, right = (math.inf if side == -1 else side for side in call.window_size)
+        step = max(1, _SCORES_AT_ONCE // max(1, len(keys)))
+        for start in range(0, self.queries, step):
+            rows = torch.arange(start, min(start + step, self.queries))
+            positions = rows + (0 if call.align == "top-left" else len(keys) - self.queries)
+            ahead = keys - positions[:, None]
+            visible = (ahead >= -left) & (ahead <= (0 if call.causal else right))
+            if call.mask is not None:
+                visible &= self._tile(call.mask, head, rows, keys)
+            if call.bias is not None:
+                visible &= ~self._tile(call.bias, head, rows, keys).isneginf()
+            seen = visible.any(0)
+            yield _Run(head, rows, positions, keys[seen], visible[:, seen])
+
+    def _solve(self, run: _Run, out: _Sum, dq: _Sum) -> None:
+        call, forward, backward = self.call, self.found.forward, self.found.backward
+        hidden = ~run.visible  # [rows, keys]
+        blind = hidden.all(1, keepdim=True)
+        q = call.q[(*self.part.rows, run.head)][run.rows].double().masked_fill(blind, 0)
+        k, v = self.k[run.keys], self.v[run.keys]
+        self._check(forward, "q", q, run.head, row=run.rows)
+        self._check(forward, "k", k, self.part.kv_head, key=run.keys)
+        self._check(forward, "v", v, self.part.kv_head, key=run.keys)
+
+        sink = torch.tensor(-math.inf) if call.sinks is None else call.sinks[run.head]
+        sink = sink.double().expand(len(q), 1)
+        self._check(forward, "sinks", sink.masked_fill(sink.isneginf(), 0), run.head)
+        scores, cap_slope, score_size = self._scores(run, q, k)
+        self._check(forward, "Sk * max|v|", len(self.v) * v, self.part.kv_head, key=run.keys)
+
+        # The sink is one more column, with no value.
+        logits = torch.cat([scores, sink], 1)
+        shares = logits.softmax(1).masked_fill(logits.isneginf(), 0)
+        p, p_sink = shares[:, :-1], shares[:, -1:]
+        # A huge bias that merely masks a key must not void the accuracy bound.
+        sizes = torch.cat([score_size, sink.abs()], 1)[shares > 0]
+        self.found.score_size = max(self.found.score_size, largest(sizes))
+        keep = self._dropout(run)
+        o, o_size = (p * keep) @ v, (p * keep) @ v.abs()
+        out.add(run.rows, o, o_size)
+        if call.dout is None:
+            return
+
+        do = call.dout[(*self.part.rows, run.head)][run.rows].double().masked_fill(blind, 0)
+        dlse = torch.zeros_like(sink)
+        if call.dlse is not None:
+            dlse = call.dlse.mT[(*self.part.rows, run.head)][run.rows, None].double()
+            dlse = dlse.masked_fill(blind & sink.isneginf(), 0)
+        dp, dp_size = do @ v.T, (do.abs() @ v.abs().T).masked_fill(hidden, 0)
+        self._check(backward, "dout", do, run.head, row=run.rows)
+        self._check(backward, "dlse", dlse, run.head, row=run.rows)
+        self._check(backward, "|dout|.|v|", dp_size, run.head, row=run.rows, key=run.keys)
+
+        delta = (do * o).sum(1, keepdim=True) - dlse
+        delta_size = (do.abs() * o_size).sum(1, keepdim=True) + dlse.abs()
+        ds = (p * (keep * dp - delta)).masked_fill(hidden, 0)
+        ds_size = p * (keep * dp_size + delta_size)
+        if dsinks := self.totals.get("dsinks"):
+            dsinks.add((run.head,), -(p_sink * delta).sum(), (p_sink * delta_size).sum())
+        if dbias := self.totals.get("dbias"):
+            self._add_to_tile(dbias.value, run, ds)
+            self._add_to_tile(dbias.size, run, ds_size)
+
+        ds = (ds * cap_slope * self.scale).masked_fill(hidden, 0)
+        ds_size = ds_size * abs(self.scale)
+        dq.add(run.rows, ds @ k, ds_size @ k.abs())
+        self.dk.add(run.keys, ds.T @ q, ds_size.T @ q.abs())
+        self.dv.add(run.keys, (p * keep).T @ do, (p * keep).T @ do.abs())
+
+    def _scores(self, run: _Run, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | float, Tensor]:
+        """The scores, the softcap's derivative, and the sum of the sizes of a score's terms."""
+        call, forward = self.call, self.found.forward
+        hidden = ~run.visible
+        extras = []
+        if call.alibi_slopes is not None and len(run.keys):
+            slopes = call.alibi_slopes.reshape(-1, call.q.shape[-2])  # [1 or sequences, heads]
+            slope = slopes[self.part.sequence if len(slopes) > 1 else 0, run.head].double()
+            self._check(forward, "alibi_slopes", slope, run.head)
+            extras.append(-slope * (run.positions[:, None] - run.keys).abs())
+        if call.bias is not None:
+            bias = self._tile(call.bias, run.head, run.rows, run.keys).double()
+            extras.append(bias.masked_fill(hidden, 0))
+            self._check(forward, "bias", extras[-1], run.head, row=run.rows, key=run.keys)
+
+        # Terms that would cancel in fp64 can still overflow an fp32 sum on the way.
+        size = (q.abs() @ k.abs().T).masked_fill(hidden, 0)
+        self._check(forward, "|q|.|k|", size, run.head, row=run.rows, key=run.keys)
+        scores, size = self.scale * (q @ k.T), abs(self.scale) * size
+        cap_slope: Tensor | float = 1.0
+        if call.softcap:
+            capped = (scores / call.softcap).tanh()
+            scores, cap_slope = call.softcap * capped, 1 - capped**2
+        for extra in extras:
+            scores, size = scores + extra, size + extra.abs()
+        scores = scores.masked_fill(hidden, 0)
+        self._check(forward, "the score", scores, run.head, row=run.rows, key=run.keys)
+        return scores.masked_fill(hidden, -math.inf), cap_slope, size
+
+    def _dropout(self, run: _Run) -> Tensor | float:
+        """Each weight's factor. One Philox block holds the draws of 8 keys that lie 16 apart."""
+        rate = torch.tensor(self.call.dropout_p, dtype=torch.float32).item()
+        if rate in (0, 1):
+            return 1 - rate
+        groups = torch.arange(math.ceil(len(self.k) / 128) * 16)
+        positions = run.positions[:, None] % (1 << 44)
+        words = _philox(
+            self.call.dropout_seed or 0,
+            groups & _LOW_32,
+            positions & _LOW_32,
+            run.head | (groups >> 32) << 20,
+            (self.part.sequence or 0) | (positions >> 32) << 20,
+        )
+        group, number = run.keys // 128 * 16 + run.keys % 16, run.keys % 128 // 16
+        draws = (words[:, group, number // 2] >> 16 * (number % 2)) & 0xFFFF
+        return (draws >= round(rate * 65536)).double() / (1 - rate)
+
+    def _tile_index(self, x: Tensor, head: int, rows: Tensor, keys: Tensor) -> tuple[Tensor, ...]:
+        """Where a mask or bias, or its gradient, broadcasts from. Each index is [rows, keys]."""
+        sequence = self.part.sequence or 0
+        axes = (torch.tensor(sequence), torch.tensor(head), rows[:, None], keys)[4 - x.ndim :]
+        return tuple(
+            (axis * (length != 1)).expand(len(rows), len(keys))
+            for axis, length in zip(axes, x.shape, strict=True)
+        )
+
+    def _tile(self, x: Tensor, head: int, rows: Tensor, keys: Tensor) -> Tensor:
+        x = _at_least_1d(x)
+        return x[self._tile_index(x, head, rows, keys)]
+
+    def _add_to_tile(self, x: Tensor, run: _Run, values: Tensor) -> None:
+        x = _at_least_1d(x)
+        x.index_put_(self._tile_index(x, run.head, run.rows, run.keys), values, accumulate=True)
+
+    def _check(
+        self, faults: dict[str, str], name: str, values: Tensor, head: int, **axes: Tensor
+    ) -> None:
+        """Notes the first of `values` that fp32 cannot hold. `axes` number the leading axes."""
+        values = _at_least_1d(values)
+        if name in faults or not (at := _first_misfit(values, torch.float32)):
+            return
+        value = values[tuple(at)]
+        if name in Call.__annotations__ or value.isfinite():  # else it only echoes a bad input
+            where = "".join(f", {axis} {axes[axis][i]}" for axis, i in zip(axes, at, strict=False))
+            subject = f"{name} at {self.place}, head {head}{where}"
+            faults[name] = _explain(subject, value, torch.float32)
+
+
+def largest(x: Tensor) -> float:
+    """The largest magnitude; NaN if any element is, which fails every `<=`."""
+    return x.abs().max().item() if x.numel() else 0.0
+
+
+def _at_least_1d(x: Tensor) -> Tensor:
+    return x if x.ndim else x[None]
+
+
+def _first_misfit(x: Tensor, dtype: torch.dtype) -> list[int]:
+    """The index of the first element that is not finite as a `dtype`; empty if there is none."""
+    misfits = ~_at_least_1d(x).to(dtype).isfinite()
+    if not misfits.any():
+        return []
+    return [int(i) for i in torch.unravel_index(misfits.byte().argmax(), misfits.shape)]
+
+
+def _explain(subject: str, value: Tensor, dtype: torch.dtype) -> str:
+    if not value.isfinite():
+        return f"{subject} is already {value.item()}"
+    name = str(dtype).removeprefix("torch.")
+    return f"{subject} is {value.item():.3g}; {name} ends at {torch.finfo(dtype).max:.3g}"
+
+
+def _philox(seed: int, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """Philox4x32-10 of the counter (a, b, c, d), as [..., 4]. Products wrap, keeping 64 bits."""
+    key_0, key_1 = seed & _LOW_32, seed >> 32
+    for _ in range(10):
+        x, y = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (word & _LOW_32 for word in (y >> 32 ^ b ^ key_0, y, x >> 32 ^ d ^ key_1, x))
+        key_0, key_1 = key_0 + 0x9E3779B9, key_1 + 0xBB67AE85
+    return torch.stack([a, b, c, d], -1)
