@@ -29,6 +29,8 @@ FAMILIES = [
     "falcon",  # one KV head
     "mistral",  # a sliding window
     "qwen2",  # sliding and full layers mixed
+    "gemma2",  # a softcap
+    "gpt_oss",  # sinks
     "gemma3_text",
     "gemma3n_text",  # later layers attend to the keys of earlier ones
     "gemma4_text",  # likewise, and head sizes differ by layer
@@ -101,8 +103,9 @@ def test_assisted_decoding_takes_back_rejected_drafts(family, drafter, monkeypat
         ("llama", ALONE, ("xxx",)),
         ("qwen2", LEFT_PADDED, ("xxx", "xxx", "xxx")),
         ("llama", LEFT_PADDED, ("..x", "xxx", ".xx")),
+        ("gemma4_text", LEFT_PADDED, ("..x", "xxx", ".xx")),
     ],
-    ids=["alone", "left-padded", "holes"],
+    ids=["alone", "left-padded", "holes", "holes within a window"],
 )
 def test_a_second_turn_continues_from_the_same_cache(family, first, second):
     model, eager = twins(family)
@@ -163,8 +166,23 @@ def test_the_cache_can_be_given_as_past_key_values():
     assert_same_generation(actual, generate(eager, inputs))
 
 
-def test_chunked_attention_works_within_its_first_chunk():
-    assert_generates_as_eager(*twins("llama4_text"), batch("xxx", ".xx"))
+@pytest.mark.parametrize(
+    "rows", [("xxxxx", "...xx"), LEFT_PADDED], ids=["while decoding", "in the prompt"]
+)
+def test_chunked_attention_passes_the_end_of_a_chunk(rows):
+    assert_generates_as_eager(*twins("llama4_text"), batch(*rows))
+
+
+@pytest.mark.parametrize("boolean", [False, True], ids=["float", "bool"])
+def test_a_custom_4d_mask_covers_cached_keys_too(boolean):
+    (model, eager), ids = twins("llama"), batch(*ALONE)["input_ids"]
+    seen = (torch.rand(1, 4, 9, 9) < 0.5).tril() | torch.eye(9, dtype=torch.bool)
+    bias = seen.float().log() + (0 if boolean else torch.randn(9, 9))
+    mask = seen if boolean else bias
+    with attnd.hf.Cache(model) as cache:
+        model(ids[:, :5], mask[:, :, :5, :5], cache=cache)
+        actual = model(ids[:, 5:], mask[:, :, 5:], cache=cache).logits
+    assert_close(actual, eager(ids, bias).logits[:, 5:])
 
 
 def test_bidirectional_attention_sees_what_it_does_in_transformers_own_cache():

@@ -1,4 +1,4 @@
-"""Models that see images work, unless the image changes the shape of the mask."""
+"""Models that see images generate what they do on eager attention."""
 
 import pytest
 import torch
@@ -58,9 +58,10 @@ def test_gemma3_works_on_text_though_its_window_comes_as_an_overlay():
         assert_same_generation(generate(model, inputs, cache=cache), generate(eager, inputs))
 
 
-def test_gemma3_is_refused_an_image_whose_tokens_see_each_other():
-    model = build("gemma3", "attnd")
-    inputs, types = with_image("xxxxxxxxx")
-    inputs |= {"token_type_ids": types, "pixel_values": torch.randn(1, 3, 16, 16)}
-    with pytest.raises(attnd.Unsupported, match="bidirectional blocks"):
-        generate(model, inputs, cache=attnd.hf.Cache(model))
+@pytest.mark.parametrize("ours", [True, False], ids=["our cache", "their cache"])
+def test_the_tokens_of_a_gemma3_image_see_each_other(ours):
+    model, eager = build("gemma3", "attnd"), build("gemma3", "eager")
+    inputs, types = with_image("xxxxxxxxx", "..xxxxxxx")
+    inputs |= {"token_type_ids": types, "pixel_values": torch.randn(2, 3, 16, 16)}
+    caching = {"cache": attnd.hf.Cache(model)} if ours else {}
+    assert_same_generation(generate(model, inputs, **caching), generate(eager, inputs))

@@ -4,7 +4,9 @@ import ast
 import copy
 import pickle
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -14,12 +16,20 @@ from transformers.masking_utils import create_causal_mask
 
 import attnd
 import attnd.hf
+from attnd.hf import _mask_inputs
 from attnd.hf._checks import UNSUPPORTED_OPTIONS
-from tiny_models import assert_close, assert_same_generation, batch, build, generate, twins
+from attnd.hf._samples import MARKERS
+from tiny_models import (
+    assert_close,
+    assert_same_generation,
+    batch,
+    build,
+    generate,
+    labelled,
+    twins,
+)
 
 pytestmark = pytest.mark.usefixtures("client")
-
-PACKED_POSITIONS = torch.tensor([[0, 1, 2, 0, 1, 2]])
 
 
 @pytest.fixture(params=["our cache", "their cache", "no cache"])
@@ -43,24 +53,25 @@ def invalid(cause):
 # Options of the attention function
 
 
-@pytest.mark.parametrize(("family", "cause"), [("gemma2", "softcap"), ("gpt_oss", "sinks")])
-def test_softcap_and_sinks_are_refused(caching, family, cause):
-    model = build(family)
-    with refused(cause):
-        model(**batch("xxx"), **caching(model))
+@pytest.mark.parametrize("option", UNSUPPORTED_OPTIONS)
+def test_an_option_that_the_daemon_does_not_compute_is_refused(caching, option):
+    model = build("llama")
+    with refused(option):
+        model(**batch("xxx"), **caching(model), **{option: torch.zeros(1)})
 
 
-def test_a_position_bias_is_refused():
-    model, inputs = build("t5", kind=AutoModelForSeq2SeqLM), batch("xxx")
-    with refused("position bias"):
-        model(**inputs, decoder_input_ids=inputs["input_ids"])
-
-
-def test_dropout_is_refused_only_where_it_would_apply(caching):
+def test_our_cache_refuses_dropout_only_where_it_would_apply():
     (model, eager), inputs = twins("llama", attention_dropout=0.1), batch("xxx")
-    assert_close(model(**inputs, **caching(model)).logits, eager(**inputs).logits)
+    assert_close(model(**inputs, cache=attnd.hf.Cache(model)).logits, eager(**inputs).logits)
     with refused("dropout"):
-        model.train()(**inputs, **caching(model))
+        model.train()(**inputs, cache=attnd.hf.Cache(model))
+
+
+def test_our_cache_refuses_a_backward_pass():
+    model, inputs = build("llama").requires_grad_(), labelled("xxx")
+    loss = model(**inputs, cache=attnd.hf.Cache(model)).loss
+    with refused("no backward pass"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -70,10 +81,23 @@ def test_output_attentions_is_refused(caching, family):
         model(**batch("xxx"), **caching(model), output_attentions=True)
 
 
+def test_private_names_of_transformers_may_go(monkeypatch):
+    (model, eager), inputs = twins("llama"), batch("xxx")
+    monkeypatch.setitem(sys.modules, "transformers.utils.output_capturing", ModuleType("renamed"))
+    assert_close(model(**inputs).logits, eager(**inputs).logits)
+    with refused("output_attentions"):
+        model(**inputs, output_attentions=True)
+
+    monkeypatch.delattr(transformers.masking_utils, "_preprocess_mask_arguments")
+    with pytest.warns(UserWarning, match="may not notice that a batch is packed"):
+        _mask_inputs.watch()
+
+
 def test_every_option_that_a_model_passes_is_known():
     """Fails when a release of transformers adds one, which would otherwise be ignored."""
     honoured = {"query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal"}
-    checked = {"position_ids", "output_attentions", "sliding_window", *UNSUPPORTED_OPTIONS}
+    honoured |= {"softcap", "s_aux", "position_bias", "position_ids", *MARKERS}
+    checked = {"output_attentions", "sliding_window", *UNSUPPORTED_OPTIONS}
     harmless = {"max_length_q", "max_length_k", "deterministic"}
     passed = set()
     for source in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
@@ -87,34 +111,16 @@ def test_every_option_that_a_model_passes_is_known():
 # Masks
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
-def test_a_custom_4d_mask_is_refused(caching, dtype):
+def test_a_4d_mask_of_integers_is_refused(caching):
+    model, mask = build("llama"), torch.ones(1, 1, 3, 3, dtype=torch.int64)
+    with invalid("int64; it must be bool"):
+        model(batch("xxx")["input_ids"], mask, **caching(model))
+
+
+def test_a_4d_mask_for_other_keys_is_refused(caching):
     model = build("llama")
-    with refused("custom 4-D"):
-        model(batch("xxx")["input_ids"], torch.ones(1, 1, 3, 3, dtype=dtype), **caching(model))
-
-
-@pytest.mark.parametrize("length", [6, 9], ids=["while decoding", "in the prompt"])
-def test_chunked_attention_is_refused_past_its_first_chunk(caching, length):
-    model = build("llama4_text")
-    with refused("chunked attention"):
-        generate(model, batch("x" * length), **caching(model))
-
-
-@pytest.mark.parametrize(
-    "overlay",
-    [
-        {"or_mask_function": lambda row, head, query, key: key < 3},
-        {"and_mask_function": lambda row, head, query, key: (key != 1) | (query != 5) | (row != 1)},
-        {"block_sequence_ids": torch.tensor([[-1] * 6, [-1, 0, 0, 0, -1, -1]])},
-    ],
-    ids=["or", "and", "blocks"],
-)
-def test_a_mask_with_an_overlay_is_refused(caching, overlay):
-    model, ids = build("llama"), batch("xxxxxx", "xxxxxx")["input_ids"]
-    mask = create_causal_mask(model.config, torch.empty(2, 6, 0), None, None, **overlay)
-    with refused("overlay"):
-        model(ids, mask, **caching(model))
+    with invalid("bias"):
+        model(batch("xxx")["input_ids"], torch.zeros(1, 1, 3, 4), **caching(model))
 
 
 def test_an_overlay_that_changes_nothing_is_accepted(caching):
@@ -129,38 +135,26 @@ def test_a_model_that_applies_the_mask_itself_is_refused():
         build("bloom")(**batch("xxx"))
 
 
-def test_a_hole_that_would_shift_a_sliding_window_is_refused(caching):
-    model = build("mistral")
-    with refused("holes"):
-        model(**batch("xx.xx"), **caching(model))
-
-
 def test_generating_after_right_padding_is_refused(caching):
     model = build("llama")
     with refused("right padding"):
         generate(model, batch("xxxxx", "xxx.."), **caching(model))
 
 
+@pytest.mark.parametrize(
+    "packing",
+    [
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])},
+        {"cu_seq_lens_q": torch.tensor([0, 3, 6]), "cu_seq_lens_k": torch.tensor([0, 3, 6])},
+        {"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 2]])},
+    ],
+    ids=["positions", "offsets", "segment ids"],
+)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("mask", [None, torch.ones(1, 6)], ids=["no mask", "mask"])
-def test_packed_position_ids_are_refused(caching, family, mask):
+def test_our_cache_refuses_packed_samples(family, packing):
     model, ids = build(family), batch("xxxxxx")["input_ids"]
-    with refused("packed"):
-        model(ids, attention_mask=mask, position_ids=PACKED_POSITIONS, **caching(model))
-
-
-def test_packing_by_offsets_is_refused(caching):
-    model, offsets = build("llama"), torch.tensor([0, 3, 6])
-    with refused("packed"):
-        model(**batch("xxxxxx"), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **caching(model))
-
-
-def test_a_segment_id_mask_is_refused_with_our_cache_and_is_a_padding_mask_without():
-    (model, eager), ids = twins("llama"), batch("xxxxxx")["input_ids"]
-    segments = torch.tensor([[1, 1, 1, 2, 2, 2]])
-    assert_close(model(ids, segments).logits, eager(ids, segments).logits)
-    with refused("segment ids"):
-        model(ids, segments, cache=attnd.hf.Cache(model))
+    with refused("packed samples"):
+        model(ids, **packing, cache=attnd.hf.Cache(model))
 
 
 @pytest.mark.parametrize("later", ["xxxx", "..xx", None], ids=["shown", "hidden", "no mask"])

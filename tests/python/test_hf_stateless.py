@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSeq2SeqLM, ViTConfig
 
-from attnd.hf import _mask
+from attnd.hf import _pattern
 from tiny_models import (
     assert_close,
     assert_close_where_real,
@@ -27,7 +27,7 @@ HOLES = ("xx..xxx.x", ".x.x.x.x.", ".........")
     [{"use_cache": False}, {}, {"cache_implementation": "static"}, {"num_beams": 3}],
     ids=["no cache", "dynamic cache", "static cache", "beam search"],
 )
-@pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma4_text"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma4_text", "gpt_oss", "llama4_text"])
 def test_generation_works_with_transformers_own_caches(family, options, rows):
     (model, eager), inputs = twins(family), batch(*rows)
     assert_same_generation(generate(model, inputs, **options), generate(eager, inputs, **options))
@@ -46,6 +46,7 @@ def test_models_that_cannot_use_our_cache_work_with_their_own(family):
         ("llama", HOLES),
         ("mistral", RIGHT_PADDED),
         ("mistral", ("x..x.....", ".....xx.x")),  # holes, in rows no longer than the window
+        ("mistral", HOLES),
         ("bert", RIGHT_PADDED),
         ("bert", HOLES),
         ("modernbert", RIGHT_PADDED[:1]),  # a window to both sides
@@ -70,6 +71,14 @@ def test_cross_attention_applies_the_padding_to_keys_only(length):
     inputs = batch(*RIGHT_PADDED)
     inputs["decoder_input_ids"] = batch(*["x" * length] * 3, seed=2)["input_ids"]
     assert_close(model(**inputs).logits, eager(**inputs).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_position_bias_follows_the_decoder_through_generation(cache):
+    (model, eager), inputs = twins("t5", kind=AutoModelForSeq2SeqLM), batch(*RIGHT_PADDED)
+    assert_same_generation(
+        generate(model, inputs, cache_implementation=cache), generate(eager, inputs)
+    )
 
 
 def test_a_vision_encoder_attends_everywhere():
@@ -99,13 +108,13 @@ def test_a_causal_layer_without_a_mask_stays_causal():
 def test_a_mask_is_examined_once_a_pass_and_in_blocks(monkeypatch):
     (model, eager), inputs = twins("mistral", num_hidden_layers=3), batch(*LEFT_PADDED)
     expected = eager(**inputs).logits
-    heights, evaluate = [], _mask.masking_utils.sdpa_mask
+    heights, evaluate = [], _pattern.masking_utils.sdpa_mask
 
     def recording(**arguments):
         heights.append(arguments["q_length"])
         return evaluate(**arguments)
 
-    monkeypatch.setattr(_mask.masking_utils, "sdpa_mask", recording)
-    monkeypatch.setattr(_mask, "_BLOCK_ELEMENTS", 4 * inputs["input_ids"].numel())
+    monkeypatch.setattr(_pattern.masking_utils, "sdpa_mask", recording)
+    monkeypatch.setattr(_pattern, "_BLOCK_ELEMENTS", 4 * inputs["input_ids"].numel())
     assert_close_where_real(model(**inputs).logits, expected, inputs)
     assert heights == [4, 4, 1]

@@ -7,7 +7,7 @@ import torch
 from torch import tensor
 
 import attnd
-from attnd._varlen import (
+from attnd import (
     cu_seqlens_from_mask,
     cu_seqlens_from_positions,
     cu_seqlens_from_segments,

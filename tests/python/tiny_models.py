@@ -7,6 +7,7 @@ import attnd.hf  # noqa: F401 (registers the implementation)
 
 VOCABULARY = 97
 PAD = 0
+IGNORED = -100
 WINDOW = 4
 TOLERANCE = 1e-4  # on logits near 1; a key too many or too few moves them by 1e-2 and more
 
@@ -45,11 +46,12 @@ _FAMILIES = {
     },
     "diffllama": _GROUPED,
     "falcon": {"multi_query": True},
-    "gemma2": {**_GROUPED, **_MIXED},
+    "gemma2": {**_GROUPED, **_MIXED, "query_pre_attn_scalar": 5, "attn_logit_softcapping": 2.0},
     "gemma3_text": {**_GROUPED, **_MIXED, "query_pre_attn_scalar": 5},
     "gemma3n_text": {**_SHARED, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": {**_SHARED, "global_head_dim": 16},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_bigcode": {},
     "gpt_neox": {},
     "gpt_oss": {**_GROUPED, **_MIXED, "num_local_experts": 2, "num_experts_per_tok": 1},
     "jetmoe": {"num_key_value_heads": 2, "kv_channels": 8, "num_local_experts": 2},
@@ -76,7 +78,7 @@ _FAMILIES = {
         "encoder_ffn_dim": 48,
         "decoder_ffn_dim": 48,
     },
-    "t5": {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": PAD},
+    "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": PAD},
 }
 
 
@@ -89,8 +91,8 @@ def randomise(kind, config, implementation):
     torch.manual_seed(0)
     model = kind.from_config(config, attn_implementation=implementation)
     # The usual 0.02 makes attention uniform and its output negligible, which would hide any fault.
-    for weight in model.parameters():
-        if weight.ndim > 1:
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 or name.endswith("sinks"):
             torch.nn.init.normal_(weight, std=0.25)
     return model.eval().requires_grad_(False)
 
@@ -111,6 +113,25 @@ def batch(*rows, seed=1):
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
+def labelled(*rows, seed=1):
+    """A `batch` with labels. What is predicted at padding is meaningless, so it has none."""
+    inputs = batch(*rows, seed=seed)
+    real = inputs["attention_mask"].bool()
+    follows_padding = torch.nn.functional.pad(~real[:, :-1], (1, 0))
+    return inputs | {"labels": inputs["input_ids"].masked_fill(~real | follows_padding, IGNORED)}
+
+
+def gradients(model, inputs, *, seed=0, autocast=False):
+    """The loss, and the gradient of each parameter that has one, by name."""
+    torch.manual_seed(seed)
+    model.requires_grad_().zero_grad()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = model(**inputs).loss
+    loss.backward()
+    found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    return found | {"loss": loss.detach()}
+
+
 def generate(model, inputs, **options):
     torch.manual_seed(0)
     options = {"max_new_tokens": 6, "do_sample": False, **options}
@@ -119,6 +140,15 @@ def generate(model, inputs, **options):
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=False)
+
+
+def assert_same_gradients(actual, expected, tolerance=TOLERANCE):
+    """Each within `tolerance` of its own largest entry, unless it is noise beside the others."""
+    assert actual.keys() == expected.keys()
+    sizes = {name: gradient.abs().max().item() for name, gradient in expected.items()}
+    floor = 1e-2 * max(size for name, size in sizes.items() if name != "loss")
+    for name, size in sizes.items():
+        assert_close({name: actual[name]}, {name: expected[name]}, tolerance * max(size, floor))
 
 
 def assert_same_generation(actual, expected, tolerance=TOLERANCE):

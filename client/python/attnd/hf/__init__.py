@@ -3,6 +3,7 @@
     model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="attnd")
     with attnd.hf.Cache(model) as cache:
         model.generate(**inputs, cache=cache)
+    model(**attnd.hf.pack(batch)).loss.backward()
 
 A model calls us at four points of a forward pass, and none of them sees the whole picture:
 
@@ -11,18 +12,27 @@ A model calls us at four points of a forward pass, and none of them sees the who
       cache.update    _cache       takes a layer's new keys and values, and returns stand-ins
       attention       _attention   follows the stand-ins to the pass, and calls the daemon
 
+Without our cache, as in training, only the mask function and attention run. The first layer to
+use a mask finds the samples of a packed batch (_samples), and the mask's Pattern (_pattern) says
+whether offsets and a window describe it or a tensor has to.
+
 Whatever cannot be computed as transformers would compute it raises `attnd.Unsupported`.
 """
 
+import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from . import _mask_inputs
 from ._attention import attention
 from ._cache import Cache
 from ._mask import describe_mask
 from ._model import IMPLEMENTATION
+from ._pack import pack
 
-__all__ = ["Cache"]
+__all__ = ["Cache", "pack"]
 
-AttentionInterface.register(IMPLEMENTATION, attention)
+# Both branch on the values of masks, so tracing them would only break the graph more often.
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(attention))
 # Without a mask function of the same name, transformers drops the padding mask silently.
-AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+AttentionMaskInterface.register(IMPLEMENTATION, torch.compiler.disable(describe_mask))
+_mask_inputs.watch()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import masking_utils
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 import attnd
 
-from ._checks import check_no_right_padding, check_not_packed, check_options
+from ._checks import check_cacheable, check_no_right_padding, check_options
 from ._forward_pass import Cached
-from ._mask import FULL, Mask, Pattern, describe_mask
+from ._mask import Mask
+from ._pattern import FULL, Pattern
+from ._samples import find_samples
+from ._scores import Scores, hide, read_scores
 
 
 def attention(
@@ -24,26 +28,30 @@ def attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:  # [batch, new columns, heads, value dim], and no weights
-    check_options(module, dropout, options)
-    if attention_mask is None:
-        attention_mask = _implied_mask(module, query, key, options)
-    if not isinstance(attention_mask, Mask):
-        raise attnd.Unsupported(
-            f"attnd does not support custom {len(attention_mask.shape)}-D attention masks or "
-            "biases, only a 2-D padding mask given to the model"
+    check_options(options)
+    dropout = dropout if module.training else 0.0
+    if isinstance(attention_mask, Mask):
+        mask, scores = attention_mask, read_scores(scaling, None, options)
+    else:
+        causal = attention_mask is None and _is_causal(module, options)
+        mask, scores = (
+            _plain_mask(query, key, causal),
+            read_scores(scaling, attention_mask, options),
         )
-    pattern = attention_mask.pattern
+        if not causal:
+            # Positions repeat in a tree of drafts and in an image's grid, and part nothing there.
+            options.pop("position_ids", None)
 
     if isinstance(key, Cached) and isinstance(value, Cached):
-        return key.forward_pass.attend(query, key, value, pattern, scaling), None
+        check_cacheable(dropout, options)
+        return key.forward_pass.attend(query, key, value, mask.pattern, scores), None
     if isinstance(key, Cached) or isinstance(value, Cached):
         raise attnd.Unsupported("the model pairs cached keys or values with others")
-    if not pattern.checked:
-        if (positions := options.get("position_ids")) is not None:
-            check_not_packed(positions, pattern.real_queries)
+    if not (pattern := mask.pattern).checked:
         check_no_right_padding(pattern.real[:, : pattern.query_columns.start])
-        pattern.checked = True
-    return _attend_stateless(query, key, value, pattern, scaling), None
+        samples = find_samples(module, pattern, options)
+        mask.pattern = replace(pattern, samples=samples, checked=True)
+    return _attend_stateless(query, key, value, mask.pattern, scores, dropout), None
 
 
 def _attend_stateless(
@@ -51,58 +59,68 @@ def _attend_stateless(
     key: torch.Tensor,
     value: torch.Tensor,
     pattern: Pattern,
-    scale: float | None,
+    scores: Scores,
+    dropout: float,
 ) -> torch.Tensor:
     # Under autocast, rotary embeddings leave queries and keys wider than the values.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    queries, keys, window = pattern.queries, pattern.keys, pattern.window
+    window = pattern.window
+    whole = window is not None and not pattern.keys.padded and pattern.samples is None
+    if window != FULL or not whole:  # a mask that hides nothing fits any shape
+        _check_fits(pattern, query, key)
 
-    if window != FULL or keys.padded:  # a mask that hides nothing fits any shape
-        rows, new, columns = query.shape[0], query.shape[2], key.shape[2]
-        if queries.shape != (rows, new) or keys.shape != (rows, columns):
-            raise attnd.InvalidArgument(
-                f"the attention mask is for {keys.shape[0]} rows of {queries.shape[1]} queries and "
-                f"{keys.shape[1]} keys, and the layer has {rows} rows of {new} and {columns}"
-            )
-    if not keys.padded:
+    # A mask or a bias is indexed by column, so with either the batch keeps its padding.
+    by_column = window is None or scores["mask"] is not None or scores["bias"] is not None
+    if by_column and not whole:
+        window, scores = FULL, hide(scores, pattern.visible)
+    assert window is not None
+    if whole or by_column:
         q, k, v = (states.transpose(1, 2) for states in (query, key, value))
-        out = attnd.flash_attn_func(q, k, v, softmax_scale=scale, window_size=window)
+        out = attnd.attention(q, k, v, window_size=window, dropout_p=dropout, **scores)
         assert isinstance(out, torch.Tensor)
         return out
-    out = attnd.flash_attn_varlen_func(
+
+    queries, keys = pattern.queries, pattern.keys
+    out = attnd.attention(
         queries.pack(query),
         keys.pack(key),
         keys.pack(value),
-        queries.offsets,
-        keys.offsets,
-        queries.shape[1],
-        keys.shape[1],
-        softmax_scale=scale,
+        cu_seqlens_q=queries.offsets,
+        cu_seqlens_k=keys.offsets,
         window_size=window,
+        dropout_p=dropout,
+        **scores,
     )
     assert isinstance(out, torch.Tensor)
     return queries.unpack(out)
 
 
-def _implied_mask(
-    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, options: dict[str, Any]
-) -> Mask:
-    """The mask of a layer that is given none, as in a vision encoder."""
+def _check_fits(pattern: Pattern, query: torch.Tensor, key: torch.Tensor) -> None:
+    described = len(pattern.real), len(pattern.query_columns), len(pattern.key_columns)
+    given = len(query), query.shape[2], key.shape[2]
+    if described != given:
+        raise attnd.InvalidArgument(
+            f"the attention mask is for (rows, queries, keys) of {described}, and the layer has "
+            f"{given}"
+        )
+
+
+def _is_causal(module: torch.nn.Module, options: dict[str, Any]) -> bool:
+    """What a layer means by giving no mask."""
     if options.get("sliding_window") is not None:
         raise attnd.Unsupported("attnd needs the model's mask to apply a sliding_window")
     causal = options.get("is_causal")
-    if causal is None:
-        causal = getattr(module, "is_causal", False)
+    return bool(getattr(module, "is_causal", False) if causal is None else causal)
+
+
+def _plain_mask(query: torch.Tensor, key: torch.Tensor, causal: bool) -> Mask:
+    """For a layer that has no mask, as in a vision encoder, or a custom one."""
     new, columns = query.shape[2], key.shape[2]
-    return describe_mask(
-        batch_size=len(query),
-        q_length=new,
-        kv_length=columns,
-        q_offset=max(columns - new, 0) if causal else 0,
-        mask_function=(
-            masking_utils.causal_mask_function
-            if causal
-            else masking_utils.bidirectional_mask_function
-        ),
-        device=query.device,
+    past = max(columns - new, 0) if causal else 0
+    pattern = Pattern(
+        real=query.new_ones(len(query), columns, dtype=torch.bool),
+        query_columns=range(past, past + new),
+        key_columns=range(columns),
+        sees=causal_mask_function if causal else bidirectional_mask_function,
     )
+    return Mask.of(pattern)

@@ -5,26 +5,22 @@ Throughout, `real` is a bool [batch, columns] that is false at padding.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers.utils.output_capturing import _active_collector
 
 import attnd
+
+from ._samples import MARKERS, restarts
 
 # Arguments of an attention function that change its result. Models also pass along whatever else
 # their caller gave them, so an unknown name cannot be an error.
 UNSUPPORTED_OPTIONS = {
-    "softcap": "a softcap on attention scores",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "position_bias": "a position bias",
+    "sinks": "a sink logit for each token",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
-    "cu_seq_lens_q": "packed sequences",
-    "cu_seq_lens_k": "packed sequences",
-    "seq_idx": "packed sequences",
 }
 
 _FED_AGAIN = (
@@ -33,21 +29,34 @@ _FED_AGAIN = (
 )
 
 
-def check_options(module: torch.nn.Module, dropout: float, options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
     """Checks what a layer asks of the attention function."""
     for name, value in options.items():
         if name in UNSUPPORTED_OPTIONS and value is not None:
             raise attnd.Unsupported(f"attnd does not support {UNSUPPORTED_OPTIONS[name]} ({name})")
-    if dropout and module.training:
-        raise attnd.Unsupported(
-            f"attnd does not support attention dropout ({dropout}); call model.eval()"
-        )
-    # Some models, GPT-2 among them, keep the flag to themselves and record the weights by a hook.
-    recording = _active_collector.get() or ()  # type: ignore[no-untyped-call]
-    if options.get("output_attentions") or "attentions" in recording:
+    if options.get("output_attentions") or _records_attentions():
         raise attnd.Unsupported(
             "output_attentions needs the attention weights, which attnd never forms; "
             'use attn_implementation="eager"'
+        )
+
+
+def check_cacheable(dropout: float, options: Mapping[str, Any]) -> None:
+    """Checks that a layer asks nothing of attnd.hf.Cache that is meant for training."""
+    if dropout:
+        raise attnd.Unsupported(
+            f"attnd.hf.Cache does not support attention dropout ({dropout}); call model.eval()"
+        )
+    for name in MARKERS:
+        if options.get(name) is not None:
+            raise attnd.Unsupported(f"attnd.hf.Cache does not support packed samples ({name})")
+
+
+def check_no_segment_ids(mask: object) -> None:
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and (mask > 1).any():
+        raise attnd.Unsupported(
+            "attention_mask holds segment ids, which transformers would take for ones, so that "
+            "packed samples would see each other; call model(**attnd.hf.pack(batch))"
         )
 
 
@@ -71,10 +80,7 @@ def check_inputs(inputs: Mapping[str, Any], cached: torch.Tensor) -> None:
     mask = inputs.get("attention_mask")
     real = tokens.new_ones(rows, new, dtype=torch.bool)
     if isinstance(mask, torch.Tensor) and mask.ndim == 2:
-        if (mask > 1).any():
-            raise attnd.Unsupported(
-                "attention_mask holds segment ids; attnd does not support packed sequences"
-            )
+        check_no_segment_ids(mask)
         if mask.shape[1] != past + new:
             raise attnd.InvalidArgument(
                 f"attention_mask has {mask.shape[1]} columns for {past} cached and {new} new "
@@ -87,19 +93,11 @@ def check_inputs(inputs: Mapping[str, Any], cached: torch.Tensor) -> None:
             raise attnd.InvalidArgument(
                 f"position_ids do not follow the {past} tokens in the cache: {_FED_AGAIN}"
             )
-        check_not_packed(positions, real)
-
-
-def check_not_packed(positions: torch.Tensor, real: torch.Tensor) -> None:
-    """Checks that positions rise along each row. A restart marks the next sequence of a pack."""
-    if positions.ndim != 2 or positions.shape[1] != real.shape[1] or real.shape[1] < 2:
-        return
-    highest = torch.where(real, positions, -1).cummax(1).values
-    if (real[:, 1:] & (positions[:, 1:] <= highest[:, :-1])).any():
-        raise attnd.Unsupported(
-            "position_ids restart within a row, as they do for packed sequences and when "
-            "generating after right padding; attnd supports neither"
-        )
+        if positions.ndim == 2 and positions.shape[1] == new > 1 and restarts(positions, real):
+            raise attnd.Unsupported(
+                "position_ids restart within a row, as they do for packed samples and when "
+                "generating after right padding; attnd.hf.Cache supports neither"
+            )
 
 
 def check_no_right_padding(real: torch.Tensor) -> None:
@@ -109,6 +107,16 @@ def check_no_right_padding(real: torch.Tensor) -> None:
             "attnd computes nothing at padding, so it cannot continue from right padding; "
             'use padding_side="left"'
         )
+
+
+def _records_attentions() -> bool:
+    """Some models, GPT-2 among them, keep the flag to themselves and record weights by a hook.
+
+    Only a private name tells. Should it go, such a model returns no weights instead of an error.
+    """
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collector = getattr(capturing, "_active_collector", None)
+    return collector is not None and "attentions" in (collector.get() or ())
 
 
 def _overlap(positions: torch.Tensor, real: torch.Tensor, lengths: torch.Tensor) -> bool:

@@ -10,8 +10,9 @@ import attnd
 
 from ._batch import Batch
 from ._checks import check_no_right_padding
-from ._mask import Pattern
 from ._packing import Packing
+from ._pattern import FULL, Pattern
+from ._scores import Scores, hide
 from ._stand_in import StandIn
 
 
@@ -71,7 +72,7 @@ class ForwardPass:
         keys: Cached,
         values: Cached,
         pattern: Pattern,
-        scale: float | None,
+        scores: Scores,
     ) -> torch.Tensor:
         if self._over:
             raise attnd.Unsupported("the model attends to keys that it kept from an earlier pass")
@@ -84,14 +85,21 @@ class ForwardPass:
         # A step takes a query for every new token, even where the model wants only the last few.
         if skipped := self._new.shape[1] - query.shape[2]:
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
+        if pattern.window is None:
+            scores = hide(scores, pattern.visible)
+        scores = {
+            **scores,
+            "mask": self._by_token(scores["mask"], skipped),
+            "bias": self._by_token(scores["bias"], skipped),
+        }
         # A layer that shares another's keys finds nothing waiting, and only attends.
         states = (query, *self._waiting.pop(keys.layer, ()))
         out = step.attend(
             self._batch.layers[keys.layer].slot,
             *(self._new.pack(each).to(self._batch.dtype) for each in states),
-            softmax_scale=scale,
             causal=False,  # the window says it
-            window_size=pattern.window,
+            window_size=pattern.window or FULL,
+            **scores,
         )
         out = self._new.unpack(out).to(values.dtype)
         return out[:, skipped:].contiguous() if skipped else out
@@ -128,6 +136,20 @@ class ForwardPass:
         self._step = self._batch.step(self._new.counts)
         return self._step
 
+    def _by_token(self, grid: torch.Tensor | None, skipped: int) -> torch.Tensor | None:
+        """A mask or bias over columns, as the daemon indexes it: it has never seen the padding."""
+        if grid is None:
+            return None
+        queries, keys = self._new.shape[1] - skipped, self._real.shape[1]
+        if grid.shape[-2] not in (1, queries) or grid.shape[-1] not in (1, keys):
+            raise attnd.InvalidArgument(
+                f"a mask or bias is {list(grid.shape)}, for {queries} queries and {keys} keys"
+            )
+        if skipped and grid.shape[-2] > 1:
+            grid = torch.nn.functional.pad(grid, (0, 0, skipped, 0))
+        grid = grid[(None,) * (4 - grid.ndim)]
+        return Packing(self._real).reindex(self._new.reindex(grid, 2), 3)
+
     def _check(self, layer: int, query: torch.Tensor, pattern: Pattern) -> None:
         if not pattern.checked:
             if not torch.equal(pattern.real, self._real):
@@ -137,7 +159,8 @@ class ForwardPass:
         if not fits or (query.shape[0], self.added[layer]) != self._new.shape:
             raise attnd.Unsupported(f"layer {layer} has other tokens than its attention mask")
         window = self._batch.layers[layer].window
-        if window and pattern.window[0] < 0 and self._batch.columns >= window:
+        unlimited = pattern.window is not None and pattern.window[0] < 0
+        if window and unlimited and self._batch.columns >= window:
             raise attnd.Unsupported(
                 f"the model's sliding window of {window} is not in its mask: it relies on the "
                 "cache forgetting old keys, which attnd.hf.Cache does not do"

@@ -9,12 +9,14 @@ import torch
 
 
 class Packing:
-    """Where the real tokens of a padded batch are."""
+    """Where the real tokens of a padded batch are, and how many each sequence has."""
 
-    def __init__(self, real: torch.Tensor) -> None:  # bool [batch, columns]
+    def __init__(self, real: torch.Tensor, counts: list[int] | None = None) -> None:
+        """`real` is bool [batch, columns]. Without `counts`, each row is one sequence."""
         self.shape = real.shape
-        self.counts: list[int] = real.sum(1).tolist()
+        self.counts: list[int] = real.sum(1).tolist() if counts is None else counts
         self.padded = sum(self.counts) < real.numel()
+        self._real = real
         self._index = real.nonzero(as_tuple=True) if self.padded else ()
 
     @cached_property
@@ -32,3 +34,10 @@ class Packing:
         if not self.padded:
             return tokens.view(shape)
         return tokens.new_zeros(shape).index_put_(self._index, tokens)
+
+    def reindex(self, grid: torch.Tensor, dim: int) -> torch.Tensor:
+        """Makes `dim` of a [batch, heads, queries, keys] count a row's tokens, not its columns."""
+        if not self.padded or grid.shape[dim] == 1:
+            return grid
+        real_first = (~self._real).argsort(dim=1, stable=True)
+        return grid.take_along_dim(real_first[:, :, None, None].movedim(1, dim), dim)

@@ -1,0 +1,110 @@
+"""Turns a batch whose mask holds segment ids into one whose boundaries reach every layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import attnd
+from attnd._varlen import cu_seqlens_from_positions, cu_seqlens_from_segments, unpad
+
+from ._samples import MARKERS
+
+IGNORED_LABEL = -100
+
+
+def pack(
+    batch: Mapping[str, Any], *, position_ids_start: int = 0, causal: bool = True
+) -> dict[str, Any]:
+    """The arguments of a model's forward() that keep the samples of `batch` apart.
+
+    The result is one row without padding, as from transformers' DataCollatorWithFlattening;
+    `attnd.pad(logits[0], batch["attention_mask"])` restores the rows. It needs no daemon, and
+    `batch` is not changed.
+
+    Args:
+        batch: `input_ids` or `inputs_embeds`, and an `attention_mask` that numbers the samples of
+            each row from 1 and is 0 at padding. Every tensor that begins [batch, columns] is
+            flattened alike, and other entries are passed on.
+        position_ids_start: the position of each sample's first token, unless `batch` has
+            `position_ids`. RoBERTa counts from 2.
+        causal: whether the model predicts each label from the token before it. If so, each
+            sample's first label is dropped, as it would be predicted from another sample.
+    """
+    segments = _segments(batch)
+    packed = {
+        name: unpad(value, segments)[None] if _is_per_token(value, segments) else value
+        for name, value in batch.items()
+        if name != "attention_mask"  # with a mask or a cache, transformers looks for no packing
+    }
+    offsets = cu_seqlens_from_segments(segments)
+    if offsets[-1] == 0:
+        raise attnd.InvalidArgument("the batch is all padding")
+
+    if (positions := batch.get("position_ids")) is not None:
+        packed["position_ids"] = _given_positions(positions, segments, offsets)
+        offsets = cu_seqlens_from_positions(packed["position_ids"])
+    else:
+        firsts = offsets[:-1].repeat_interleave(offsets.diff())
+        positions = torch.arange(len(firsts), device=firsts.device) - firsts + position_ids_start
+        packed["position_ids"] = positions[None]
+
+    # Boolean indexing has copied these, so the caller's labels stay as they are.
+    if causal and batch.get("labels") is not None:
+        packed["labels"][0, offsets[:-1]] = IGNORED_LABEL
+    if batch.get("shift_labels") is not None:
+        packed["shift_labels"][0, offsets[1:] - 1] = IGNORED_LABEL
+
+    longest = int(offsets.diff().max())
+    return packed | {
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "use_cache": False,
+    }
+
+
+def _segments(batch: Mapping[str, Any]) -> torch.Tensor:
+    """Checks the batch and returns its segment ids, [batch, columns]."""
+    for name in (*MARKERS, "cache", "past_key_values", "decoder_input_ids"):
+        if batch.get(name) is not None:
+            raise attnd.Unsupported(f"attnd.hf.pack cannot pack a batch that has {name}")
+    tokens = batch.get("input_ids")
+    if tokens is None:
+        tokens = batch.get("inputs_embeds")
+    if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2:
+        raise attnd.InvalidArgument(
+            "the batch needs input_ids or inputs_embeds, as a tensor that begins [batch, columns]"
+        )
+    segments = batch.get("attention_mask")
+    if segments is None:
+        segments = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    for name in ("attention_mask", "labels", "shift_labels"):
+        value = batch.get(name)
+        if value is not None and getattr(value, "shape", None) != tokens.shape[:2]:
+            raise attnd.InvalidArgument(
+                f"{name} must be a tensor with an entry for each token, {list(tokens.shape[:2])}"
+            )
+    return segments
+
+
+def _is_per_token(value: object, segments: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape[:2] == segments.shape
+
+
+def _given_positions(
+    positions: torch.Tensor, segments: torch.Tensor, offsets: torch.Tensor
+) -> torch.Tensor:
+    if positions.shape not in (segments.shape, (1, segments.shape[1])):
+        raise attnd.InvalidArgument(
+            f"position_ids is {list(positions.shape)}; it must be {list(segments.shape)}"
+        )
+    positions = unpad(positions.expand_as(segments), segments)[None]
+    if not torch.isin(offsets, cu_seqlens_from_positions(positions)).all():
+        raise attnd.InvalidArgument(
+            "position_ids do not restart with each sample; leave them out to have them made"
+        )
+    return positions

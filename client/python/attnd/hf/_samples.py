@@ -1,0 +1,120 @@
+"""Finds the samples of a packed batch in what a layer passes to the attention function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import attnd
+from attnd._varlen import (
+    cu_seqlens_from_mask,
+    cu_seqlens_from_positions,
+    cu_seqlens_from_segments,
+    unpad,
+)
+
+from ._pattern import Pattern
+
+MARKERS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")  # given only for packed batches
+
+_KINDS_WITH_STATE = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+
+
+def find_samples(
+    module: torch.nn.Module, pattern: Pattern, options: Mapping[str, Any]
+) -> torch.Tensor | None:
+    """The value of `Pattern.samples`: None unless some row holds more than one sample."""
+    real = pattern.real
+    positions = options.get("position_ids") if pattern.positions is None else pattern.positions
+    if any(options.get(name) is not None for name in MARKERS):
+        offsets = _marked_offsets(real, options)
+    elif isinstance(positions, torch.Tensor) and _restart(positions, pattern):
+        offsets = _restart_offsets(real, positions)
+    else:
+        return None
+
+    rows = cu_seqlens_from_mask(real)
+    if not torch.isin(rows, offsets).all():
+        raise attnd.InvalidArgument(
+            f"cu_seq_lens_q is {offsets.tolist()}; it must count the tokens that are not padding, "
+            f"and include the ends of the rows, {rows.tolist()}"
+        )
+    if torch.isin(offsets, rows).all():
+        return None
+    _check_model(module)
+    samples = torch.repeat_interleave(offsets.long().diff())
+    return torch.full_like(real, -1, dtype=torch.int64).masked_scatter_(real, samples)
+
+
+def _marked_offsets(real: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
+    of_queries, of_keys = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
+    if of_queries is None and of_keys is None:
+        ids = options["seq_idx"]
+        _check_covers("seq_idx", ids, real)
+        return cu_seqlens_from_segments((ids + 1) * real)  # it counts from 0
+    if of_queries is None or of_keys is None or not torch.equal(of_queries, of_keys):
+        raise attnd.Unsupported("cu_seq_lens_q and cu_seq_lens_k must both be given, and be equal")
+    tokens = int(real.sum())
+    ends = of_queries[:1].tolist() + of_queries[-1:].tolist()
+    if ends != [0, tokens] or (of_queries.diff() < 0).any():
+        raise attnd.InvalidArgument(
+            f"cu_seq_lens_q is {of_queries.tolist()}; it must rise from 0 to {tokens}, the number "
+            "of tokens that are not padding"
+        )
+    return torch.as_tensor(of_queries)
+
+
+def _restart(positions: torch.Tensor, pattern: Pattern) -> bool:
+    """Whether the positions, which are those of the last columns, fail to rise in some row."""
+    if positions.ndim != 2 or positions.shape[1] < 2:
+        return False
+    real = pattern.real[:, : pattern.query_columns.stop][:, -positions.shape[1] :]
+    return real.shape[1] == positions.shape[1] and restarts(positions, real)
+
+
+def restarts(positions: torch.Tensor, real: torch.Tensor) -> bool:
+    highest = torch.where(real, positions, -1).cummax(1).values
+    return bool((real[:, 1:] & (positions[:, 1:] <= highest[:, :-1])).any())
+
+
+def _restart_offsets(real: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    _check_covers("position_ids", positions, real)
+    positions = positions.expand_as(real)
+    offsets = cu_seqlens_from_positions(positions, real)
+
+    # Positions also fall where several tokens share one, which is no reason to part them.
+    positions = unpad(positions, real)
+    within_rows = offsets[~torch.isin(offsets, cu_seqlens_from_mask(real))]
+    first, restarted = int(positions.min()), int(positions[within_rows].max())
+    if restarted != first:
+        raise attnd.Unsupported(
+            f"position_ids fall back to {restarted} within a row, where a packed sample would "
+            f"begin at {first}. Give cu_seq_lens_q and cu_seq_lens_k to say where samples begin; "
+            'if this is generate() after right padding, use padding_side="left"'
+        )
+    return offsets
+
+
+def _check_covers(name: str, marks: torch.Tensor, real: torch.Tensor) -> None:
+    if marks.shape[-1] != real.shape[1]:
+        raise attnd.Unsupported(
+            f"{name} marks packed samples in {marks.shape[-1]} columns and there are "
+            f"{real.shape[1]} of keys: packed samples can neither follow cached tokens nor go "
+            "into a static cache"
+        )
+
+
+def _check_model(module: torch.nn.Module) -> None:
+    """Refuses a model in which samples would meet by another way than self-attention."""
+    config = getattr(module, "config", None)
+    if any(getattr(config, flag, False) for flag in ("is_encoder_decoder", "add_cross_attention")):
+        raise attnd.Unsupported(
+            "attnd does not support packed samples in a model with cross-attention; pad the batch"
+        )
+    if kinds := _KINDS_WITH_STATE.intersection(getattr(config, "layer_types", None) or ()):
+        raise attnd.Unsupported(
+            f"the model's {min(kinds)} layers would carry state from one packed sample into the "
+            "next; pad the batch"
+        )
