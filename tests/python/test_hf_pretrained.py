@@ -1,5 +1,6 @@
 """Pretrained models say the same through the daemon as on their own attention."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attnd.hf
-from tiny_models import assert_same_generation, generate
+from tiny_models import assert_same_generation, build, generate
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 PROMPTS = [
@@ -18,7 +19,14 @@ PROMPTS = [
     "One, two, three, four, five,",
 ]
 TOLERANCE = 2e-3  # GPT-2's logits are near 100
-EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -52,10 +60,24 @@ def test_the_example_streams_text_and_reports_the_cache(pretrained, monkeypatch)
     model, _ = pretrained
     arguments = ["--model", model.name_or_path, "--max-new-tokens", "8"]
     arguments += ["--prompt", "The capital of France is Paris. The capital of France is"]
-    result = subprocess.run(
-        [sys.executable, EXAMPLE, *arguments], capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Paris") >= 2
-    assert "tokens/s" in result.stdout
-    assert "pages" in result.stdout
+    printed = run_example("generate.py", *arguments)
+    assert printed.count("Paris") >= 2
+    assert "tokens/s" in printed
+    assert "pages" in printed
+
+
+def test_fine_tuning_follows_eager_attention_and_repeats_to_the_bit(tmp_path):
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(MODELS[0])
+    except OSError as error:
+        pytest.skip(f"{MODELS[0]} cannot be downloaded: {error}")
+    tokenizer.save_pretrained(tmp_path)
+    build("llama", "eager", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    plot = tmp_path / "curves.png"
+    arguments = ["--model", tmp_path, "--steps", "3", "--columns", "64", "--plot", plot]
+    printed = run_example("finetune.py", *arguments)
+
+    differences = re.findall(r"Largest relative difference in .*: (\S+)", printed)
+    assert [float(each) < 1e-4 for each in differences] == [True, True]
+    assert "have the same bits" in printed
+    assert plot.read_bytes().startswith(b"\x89PNG")
