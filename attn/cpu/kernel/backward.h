@@ -136,8 +136,9 @@ static bool backward(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch)
             return false;
     }
 
+    prefetch_rows(&t, &t.sequence->dq, dq.count);
     for (int64_t i = 0; i < t.rows; i++)
-        store_result(
+ store_result(
             pass, pass->batch->dtype,
             row_at(&t.sequence->dq, scratch->rows[i].query, scratch->rows[i].head, dq.count),
             dq.data + i * dq.pitch);

@@ -152,6 +152,8 @@ static void finish_row(const task *t, const row_info *row, float *state)
 
 static void finish_rows(const task *t, matrix states)
 {
+    prefetch_rows(t, &t->sequence->out, states.count);
+    prefetch_rows(t, &t->sequence->saved, ATTN_SAVED_OUT + states.count);
     for (int64_t row = 0; row < t->rows; row++)
         finish_row(t, &t->scratch->rows[row], states.data + row * states.pitch);
 }

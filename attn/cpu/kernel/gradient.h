@@ -41,6 +41,8 @@ static void load_saved_row(const task *t, int64_t index, float *out)
 // two then cancel exactly; otherwise large keys would blow their rounding up into a gradient.
 static void load_saved(const task *t)
 {
+    prefetch_rows(t, &t->sequence->saved, ATTN_SAVED_OUT + t->batch->kv.v_head_dim);
+    prefetch_rows(t, &t->sequence->d_out, t->batch->kv.v_head_dim);
     float *outs = t->scratch->staging;
     float *outs_by_dim = outs + PANEL * t->v_dims;
     float *d_outs_by_dim = outs_by_dim + PANEL * t->v_dims;

@@ -12,17 +12,41 @@ typedef struct {
     int64_t stride, count;
 } row_view;
 
+// Rows lie far apart, where the hardware does not foresee them. Asking for many before using the
+// first overlaps their misses.
+static inline void prefetch_row(row_view row)
+{
+    int64_t bytes = row.stride <= (int64_t)sizeof(float) ? row.count * row.stride : 0;
+    for (int64_t i = -(int64_t)((uintptr_t)row.data % CACHE_LINE); i < bytes; i += CACHE_LINE)
+        __builtin_prefetch(row.data + max64(i, 0), 0, 2);
+    __asm__ volatile(""); // or GCC drops calls to a function that only prefetches
+}
+
+static inline float *widened(float *to, int64_t pitch, uint64_t i)
+{
+    return to + i / PANEL * pitch + i % PANEL;
+}
+
 INLINE void widen_as(attn_dtype dtype, float *to, int64_t pitch, row_view row)
 {
     int64_t size = attn_dtype_size(dtype);
-    uint64_t whole = row.stride == size ? (uint64_t)round_down(row.count, LANES) : 0;
-    for (uint64_t i = 0; i < whole; i += LANES)
-        vec_store(to + i / PANEL * pitch + i % PANEL, vec_load_as(dtype, row.data + i * size));
-    for (int64_t i = (int64_t)whole; i < row.count; i++)
-        to[i / PANEL * pitch + i % PANEL] = attn_load(dtype, row.data + i * row.stride);
+    if (row.stride != size || row.count < LANES) {
+        for (int64_t i = 0; i < row.count; i++)
+            *widened(to, pitch, i) = attn_load(dtype, row.data + i * row.stride);
+        return;
+    }
+    int64_t i = 0;
+    for (; i + LANES <= row.count; i += LANES)
+        vec_store(widened(to, pitch, i), vec_load_as(dtype, row.data + i * size));
+    if (i < row.count) { // the last vector overlaps the one before, so as not to read past the end
+        float last[2 * LANES] = {0};
+        vec_store(last, vec_load_as(dtype, row.data + (row.count - LANES) * size));
+        vec_store(widened(to, pitch, i), vec_load(last + (i + LANES - row.count)));
+    }
 }
 
-// Element i goes to to[i / 16 * pitch + i % 16], so a pitch of 16 makes a plain copy.
+// Element i goes to to[i / 16 * pitch + i % 16], so a pitch of 16 makes a plain copy. The rest
+// of the last vector may be zeroed.
 static void widen(attn_dtype dtype, float *to, int64_t pitch, row_view row)
 {
     if (dtype == ATTN_F32)
@@ -36,19 +60,22 @@ static void widen(attn_dtype dtype, float *to, int64_t pitch, row_view row)
 INLINE bool narrow_as(attn_dtype dtype, row_view row, const float *from)
 {
     int64_t size = attn_dtype_size(dtype);
-    int64_t whole = row.stride == size ? round_down(row.count, LANES) : 0;
+    if (row.stride != size || row.count < LANES) {
+        bool finite = true;
+        for (int64_t i = 0; i < row.count; i++) {
+            finite &= fabsf(from[i]) < attn_dtype_overflow(dtype);
+            attn_store(dtype, row.data + i * row.stride, from[i]);
+        }
+        return finite;
+    }
     vec_int fit = ~(vec_int){0};
-    for (int64_t i = 0; i < whole; i += LANES) {
+    for (int64_t next = 0; next < row.count; next += LANES) {
+        int64_t i = min64(next, row.count - LANES);
         vec values = vec_load(from + i);
         fit &= vec_abs(values) < attn_dtype_overflow(dtype);
         vec_store_as(dtype, row.data + i * size, values);
     }
-    bool finite = !vec_true_lanes(~fit);
-    for (int64_t i = whole; i < row.count; i++) {
-        finite &= fabsf(from[i]) < attn_dtype_overflow(dtype);
-        attn_store(dtype, row.data + i * row.stride, from[i]);
-    }
-    return finite;
+    return !vec_true_lanes(~fit);
 }
 
 // Whether all that it stored is finite.
@@ -102,12 +129,23 @@ static void clear_slots(float *squares, int64_t dims, uint32_t slots)
             clear_floats(squares + dim * PANEL + __builtin_ctz(slots) * PANEL, PANEL);
 }
 
+static void prefetch_keys(const attn_batch *batch, const attn_sequence *sequence, int64_t kv_head,
+                          int64_t first, uint32_t slots)
+{
+    for (; slots; slots &= slots - 1) {
+        attn_key key = key_in_rows(batch, sequence, kv_head, first + __builtin_ctz(slots));
+        prefetch_row(row_at(&key.k, 0, 0, batch->kv.head_dim));
+        prefetch_row(row_at(&key.v, 0, 0, batch->kv.v_head_dim));
+    }
+}
+
 // Widens the keys in `slots` of the panel that starts at key `first`. Both K and V come out as V
 // lies in a panel, with the lanes on dims. No other key is read.
 static void widen_keys(float *k, float *v, const attn_batch *batch, const attn_sequence *sequence,
                        int64_t kv_head, int64_t first, uint32_t slots)
 {
     const attn_kv_shape *kv = &batch->kv;
+    prefetch_keys(batch, sequence, kv_head, first, slots);
     for (; slots; slots &= slots - 1) {
         int64_t slot = __builtin_ctz(slots);
         attn_key key = key_in_rows(batch, sequence, kv_head, first + slot);

@@ -72,7 +72,7 @@ static key_set unmasked_keys(row_view mask, attn_span keys)
     return found << keys.begin;
 }
 
-// Fills whole_vectors(keys) of `bias`, with zeros around the keys.
+// Fills whole_vectors(keys) of `bias`, with zeros around the keys. It has a vector to spare.
 static void load_bias(const task *t, const row_info *row, int64_t origin, attn_span keys,
                       float *bias)
 {
@@ -86,7 +86,7 @@ static void load_bias(const task *t, const row_info *row, int64_t origin, attn_s
 static key_set keys_above_minus_infinity(const task *t, const row_info *row, int64_t origin,
                                          attn_span keys)
 {
-    float bias[BLOCK_KEYS];
+    float bias[BLOCK_KEYS + LANES];
     load_bias(t, row, origin, keys, bias);
     key_set found = 0;
     for (int64_t i = round_down(keys.begin, LANES); i < keys.end; i += LANES)
@@ -141,7 +141,7 @@ static void apply_score_terms(const task *t, const row_info *row, int64_t origin
 
     attn_span keys = attn_span_clip(window_in_block(row, origin), columns);
     if (sequence->bias.data && keys.begin < keys.end) {
-        float bias[BLOCK_KEYS];
+        float bias[BLOCK_KEYS + LANES];
         load_bias(t, row, origin, keys, bias);
         for (int64_t i = round_down(keys.begin, LANES); i < keys.end; i += LANES)
             vec_store(scores + i, vec_load(scores + i) + vec_load(bias + i));

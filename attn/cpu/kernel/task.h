@@ -31,13 +31,15 @@ static task task_begin(cpu_pass *pass, const attn_sequence *sequence, attn_span 
     int64_t head = heads.begin + rows.begin % attn_span_length(heads);
     for (int64_t row = 0; row < t.rows; row++) {
         scratch->rows[row] = (row_info){query, head, attn_visible_keys(batch, sequence, query)};
-        widen(batch->dtype, scratch->q + row * t.dims, PANEL,
-              row_at(&sequence->q, query, head, batch->kv.head_dim));
+        prefetch_row(row_at(&sequence->q, query, head, batch->kv.head_dim));
         if (++head == heads.end) {
             head = heads.begin;
             query++;
         }
     }
+    for (const row_info *row = scratch->rows; row < scratch->rows + t.rows; row++)
+        widen(batch->dtype, scratch->q + (row - scratch->rows) * t.dims, PANEL,
+              row_at(&sequence->q, row->query, row->head, batch->kv.head_dim));
     return t;
 }
 
@@ -53,6 +55,13 @@ static task task_begin_planned(cpu_pass *pass, int64_t ticket, const cpu_scratch
     int64_t first_head = ticket % pass->batch->kv.heads * group;
     return task_begin(pass, work->sequence, (attn_span){first_head, first_head + group}, work->rows,
                       scratch);
+}
+
+// The task's part of a tensor that is shaped like q, with `dims` in a row.
+static void prefetch_rows(const task *t, const attn_rows *rows, int64_t dims)
+{
+    for (int64_t i = 0; i < t->rows && rows->data; i++)
+        prefetch_row(row_at(rows, t->scratch->rows[i].query, t->scratch->rows[i].head, dims));
 }
 
 // Every result goes out through here, so that none that is not finite goes unexplained.
