@@ -1,11 +1,12 @@
 # A thin front for CMake, pip and the test runners.
 
 PYTHON ?= python3
+LLVM ?= 14
 VENV := .venv/bin
 NATIVE := client/python/attnd/_native
 C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h')
 
-.PHONY: help setup packages demo test test-c test-python test-large test-arm64 lint format bench clean
+.PHONY: help setup packages llvm demo test test-c test-python test-large test-arm64 lint format bench clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -49,15 +50,19 @@ test-large: setup ## The cases that take many gigabytes
 test-arm64: ## The engine's tests on the NEON kernels, under qemu-user
 	scripts/test-arm64
 
-lint: setup ## clang-format, clang-tidy, ruff and mypy
-	@clang-format --dry-run --Werror $(C_FILES)
-	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -n 4 clang-tidy --quiet -p build/release
+# Each LLVM release formats and warns differently, so the version is fixed.
+llvm:
+	@scripts/install-packages clang-format-$(LLVM) clang-tidy-$(LLVM)
+
+lint: setup llvm ## clang-format, clang-tidy, ruff and mypy
+	@clang-format-$(LLVM) --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -n 4 clang-tidy-$(LLVM) --quiet -p build/release
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
 
-format: setup ## Reformat all the code
-	@clang-format -i $(C_FILES)
+format: setup llvm ## Reformat all the code
+	@clang-format-$(LLVM) -i $(C_FILES)
 	$(VENV)/ruff check --select I --fix --quiet
 	$(VENV)/ruff format
 

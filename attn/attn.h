@@ -66,7 +66,7 @@ typedef struct {
     int64_t first_slot;
 
     attn_rows mask, bias;    // [queries, heads, keys]; optional
-    attn_rows slopes, sinks; // [queries, heads], fp32; optional
+    attn_rows slopes, sinks; // [queries, heads]; optional; the slopes are fp32
 
     // Backward only, shaped like what they are the gradients of. d_lse is optional.
     attn_rows d_out, d_lse, dq, dk, dv;
@@ -95,7 +95,7 @@ typedef struct {
 
 typedef struct {
     attn_dtype dtype; // of q and out, and of their gradients
-    attn_dtype bias_dtype;
+    attn_dtype bias_dtype, sinks_dtype;
     int64_t heads; // a multiple of kv.heads
     attn_kv_shape kv;
     attn_options options;
@@ -112,7 +112,7 @@ typedef struct {
 
     // Backward only, and optional. They are sums over the sequences that share a bias or a sink.
     attn_grid d_bias;
-    attn_rows d_sinks; // [1, heads], fp32
+    attn_rows d_sinks; // [1, heads]
 } attn_batch;
 
 static inline char *attn_row(const attn_rows *rows, int64_t token, int64_t head)
@@ -131,6 +131,13 @@ static inline float attn_element(attn_dtype dtype, const attn_rows *rows, int64_
 static inline float attn_scalar(const attn_rows *rows, int64_t query, int64_t head, float absent)
 {
     return rows->data ? attn_element(ATTN_F32, rows, query, head, 0) : absent;
+}
+
+// -inf if there is none.
+static inline float attn_sink(const attn_batch *batch, const attn_sequence *sequence, int64_t head)
+{
+    return sequence->sinks.data ? attn_element(batch->sinks_dtype, &sequence->sinks, 0, head, 0)
+                                : -__builtin_inff();
 }
 
 // One key and its value, each as rows whose first is the one meant.

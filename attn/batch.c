@@ -86,6 +86,7 @@ static bool finish(attn_batch *batch, const attn_call *call, int64_t full[4], fa
     for (int64_t i = 0; i < batch->count; i++) // padding sees no key, but has its sink
         batch->sequences[i].sinks = heads_of(call->sinks, 0);
     batch->bias_dtype = call->bias ? call->bias->dtype : ATTN_F32;
+    batch->sinks_dtype = call->sinks ? call->sinks->dtype : ATTN_F32;
     batch->d_sinks = heads_of(call->d_sinks, 0);
     for (int axis = 0; axis < 4 && call->d_bias; axis++) {
         batch->d_bias.data = call->d_bias->data;

@@ -129,7 +129,7 @@ static bool check_keys(const search *s)
 static bool check_bias_and_sink(const search *s, int64_t query, int64_t head)
 {
     const attn_sequence *sequence = s->sequence;
-    float sink = attn_scalar(&sequence->sinks, query, head, 0);
+    float sink = attn_sink(s->batch, sequence, head);
     if (!(sink < INFINITY))
         return blame_input(s, "sinks", sink, head, query);
     attn_span keys = attn_visible_keys(s->batch, sequence, query);
@@ -194,7 +194,7 @@ static bool check_overflow(const search *s, int64_t query, int64_t head)
             return blame_overflow(s, "q.k", dot.magnitude, query, head, key);
         double gain;
         double score = attn_score(s->batch, sequence, query, head, key, dot, &gain).value;
-        if (score > FLT_MAX)
+        if (fabs(score) > FLT_MAX)
             return blame_overflow(s, "score", score, query, head, key);
         if (!s->backward)
             continue;
@@ -248,13 +248,13 @@ static bool find_cause(search *s, int64_t kv_head, int64_t query, int64_t head)
     if (query >= 0) {
         s->queries = (attn_span){query, query + 1};
         s->heads = (attn_span){head, head + 1};
-        if (check_inputs(s))
+        if (check_inputs(s) || check_overflow(s, query, head))
             return true;
     }
     int64_t group = attn_group_size(s->batch);
     s->queries = (attn_span){0, s->sequence->queries};
     s->heads = (attn_span){kv_head * group, (kv_head + 1) * group};
-    return check_inputs(s) || (query >= 0 && check_overflow(s, query, head)) || check_saved(s) ||
+    return check_inputs(s) || check_saved(s) ||
            (query >= 0 && !s->backward && check_value_sum(s, query, head));
 }
 
@@ -313,8 +313,8 @@ static void explain_bias_and_sinks(search *s)
         }
     }
     for (int64_t head = 0; head < batch->heads; head++) {
-        if (first_bad(ATTN_F32, &batch->d_sinks, 0, head, 1) >= 0) {
-            explain_sum(s, (attn_report){"dsinks", 0, head, 0}, ATTN_F32);
+        if (first_bad(batch->sinks_dtype, &batch->d_sinks, 0, head, 1) >= 0) {
+            explain_sum(s, (attn_report){"dsinks", 0, head, 0}, batch->sinks_dtype);
             return;
         }
     }

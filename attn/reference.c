@@ -108,7 +108,7 @@ void attn_reference(const attn_batch *batch, const attn_sequence *sequence, int6
                     int64_t head, attn_reference_row *row)
 {
     place at = {batch, sequence, query, head};
-    double sink = attn_scalar(&sequence->sinks, query, head, -INFINITY);
+    double sink = attn_sink(batch, sequence, head);
     *row = (attn_reference_row){.max = sink};
     pair key;
     for (int64_t j = 0; j < sequence->keys; j++) {
@@ -146,8 +146,7 @@ static void add_row_gradients(place at, attn_reference_gradients *sums)
     for (int64_t d = 0; d < kv->v_head_dim; d++)
         add(&common, row.out[d],
             -attn_element(batch->dtype, &sequence->d_out, at.query, at.head, d));
-    add(&sums->d_sinks[at.head], common,
-        weight_of(&row, attn_scalar(&sequence->sinks, at.query, at.head, -INFINITY)));
+    add(&sums->d_sinks[at.head], common, weight_of(&row, attn_sink(batch, sequence, at.head)));
 
     attn_exact *dq = sums->dq + (at.query * batch->heads + at.head) * kv->head_dim;
     pair key;

@@ -199,12 +199,13 @@ bool attn_check_terms(const attn_call *call, const int64_t full[4], fault *why)
     const attn_tensor *mask = call->mask;
     const attn_tensor *bias = call->bias;
     const attn_tensor *slopes = call->slopes;
+    const attn_tensor *sinks = call->sinks;
     return (!mask || (check_dtype(mask, mask->dtype == ATTN_BOOL, "bool", why) &&
                       check_broadcast(mask, 4, full, ragged, axes, why))) &&
            (!bias || (check_dtype(bias, bias->dtype != ATTN_BOOL, "floating", why) &&
                       check_broadcast(bias, 4, full, ragged, axes, why))) &&
            (!slopes || (check_dtype(slopes, slopes->dtype == ATTN_F32, "float32", why) &&
                         check_broadcast(slopes, 2, full, 2, "[batch, heads]", why))) &&
-           (!call->sinks || attn_check_tensor(call->sinks, ATTN_F32, 1, &full[1],
-                                              "one float32 for each head", why));
+           (!sinks || (check_dtype(sinks, sinks->dtype != ATTN_BOOL, "floating", why) &&
+                       attn_check_tensor(sinks, sinks->dtype, 1, &full[1], "the heads of q", why)));
 }

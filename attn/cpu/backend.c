@@ -18,6 +18,7 @@
 #define MIN_APPEND_ELEMENTS_PER_WORKER 65536
 // Five matrix products against two.
 #define BACKWARD_COST 2.5
+#define MAX_TICKETS_AT_ONCE 64
 
 typedef struct {
     attn_backend table;
@@ -57,6 +58,12 @@ static void release_pages(attn_backend *backend, int placement, void *memory, in
 {
     (void)backend, (void)placement;
     mapping_destroy(memory, bytes);
+}
+
+// In (row, key) pairs.
+static double cost_worth_a_worker(const attn_kv_shape *kv)
+{
+    return MIN_MULTIPLIES_PER_WORKER / (double)(kv->head_dim + kv->v_head_dim);
 }
 
 // How many workers are worth waking for this many shares of work.
@@ -111,15 +118,34 @@ typedef struct {
     cpu_pass *pass;
     cpu_kernel *kernel;
     int64_t tickets;
+    bool planned; // they number the plan's items
     atomic_long next;
     atomic_bool stopped;
 } kernel_job;
 
+// Light items go out several at a time. Neighbouring heads share cache lines, and workers that took
+// them in turns would fight over those.
+static int64_t tickets_to_take(const kernel_job *job)
+{
+    int64_t next = atomic_load_explicit(&job->next, memory_order_relaxed);
+    if (!job->planned || next >= job->tickets)
+        return 1;
+    const attn_kv_shape *kv = &job->pass->batch->kv;
+    double cost = job->pass->plan->items[next / kv->heads].cost;
+    return (int64_t)fmin(fmax(cost_worth_a_worker(kv) / (cost + 1), 1), MAX_TICKETS_AT_ONCE);
+}
+
 static void kernel_tickets(void *context, int worker)
 {
     kernel_job *job = context;
-    for (int64_t ticket; (ticket = atomic_fetch_add_explicit(&job->next, 1, memory_order_relaxed)) <
-                         job->tickets;) {
+    for (int64_t ticket = 0, end = 0;; ticket++) {
+        if (ticket == end) {
+            int64_t count = tickets_to_take(job);
+            ticket = atomic_fetch_add_explicit(&job->next, count, memory_order_relaxed);
+            end = ticket + count;
+        }
+        if (ticket >= job->tickets)
+            return;
         if (attn_stop_reason(job->pass->stop) ||
             !job->kernel(job->pass, ticket, &job->cpu->workspace.scratch[worker])) {
             atomic_store(&job->stopped, true);
@@ -132,6 +158,7 @@ static bool run_kernel(cpu_backend *cpu, cpu_pass *pass, cpu_kernel *kernel, int
                        int width, fault *why)
 {
     kernel_job job = {.cpu = cpu, .pass = pass, .kernel = kernel, .tickets = tickets};
+    job.planned = kernel == cpu->kernels->forward || kernel == cpu->kernels->backward;
     cpu_team_run(cpu->team, (int)min64(width, tickets), kernel_tickets, &job);
     return !atomic_load(&job.stopped) || attn_stop_check(pass->stop, why);
 }
@@ -143,12 +170,6 @@ static int64_t rows_that_fit(int64_t row_floats)
     while (rows < MAX_TILE_ROWS && 2 * rows * row_floats * (int64_t)sizeof(float) <= TILE_BYTES)
         rows *= 2;
     return rows;
-}
-
-// In (row, key) pairs.
-static double cost_worth_a_worker(const attn_kv_shape *kv)
-{
-    return MIN_MULTIPLIES_PER_WORKER / (double)(kv->head_dim + kv->v_head_dim);
 }
 
 static void explain(const cpu_pass *pass, bool backward, attn_report *report)

@@ -17,7 +17,7 @@ _Static_assert(ATTN_SPLIT_KEYS % BLOCK_KEYS == 0, "a block must lie within one s
 //
 //   [v_head_dim, padded to 16]   the output, not yet divided by the sum
 //   [16]                         the sum of the weights, lane by lane
-//   [16]                         the largest score, in the first
+//   [16]                         the largest score, and then 1 if the row has seen a key
 static inline int64_t state_floats(const attn_kv_shape *kv)
 {
     return round_up(kv->v_head_dim, PANEL) + 2 * PANEL;
@@ -27,6 +27,12 @@ static inline int64_t state_floats(const attn_kv_shape *kv)
 static inline int64_t key_sum_floats(const attn_kv_shape *kv)
 {
     return panel_elements(kv) / PANEL;
+}
+
+// Whether a chain hands those sums on in fp64. Only an fp32 result can show the difference.
+static inline bool chain_is_wide(const attn_kv_shape *kv)
+{
+    return kv->dtype == ATTN_F32;
 }
 
 // Some of a block's keys, one bit each.
@@ -50,12 +56,13 @@ typedef struct {
     float *panels;    // [BLOCK_PANELS] panels in fp32; in backward, K twice and V
     float *staging;   // [3, 16, the larger dim]: rows on their way to being transposed
 
-    // Forward only.
-    float *total; // [rows] states, over all the keys so far
-    float *split; // [rows] states, over the current split
+    // What the rows come to over the current split, and in fp64 over all the splits so far, however
+    // many: [rows] states in forward, and dq in backward.
+    float *split;
+    double *total;
 
     // Backward only.
-    float *d_out, *dq; // [rows, dim]; d_out has rows up to a multiple of 16
+    float *d_out;      // [rows up to a multiple of 16, v_head_dim]
     float *d_scores;   // [STRIP_ROWS, BLOCK_KEYS]
     float *key_sums;   // [BLOCK_KEYS] of key_sum_floats
     double *bias_sums; // [rows, BLOCK_KEYS]
@@ -67,7 +74,7 @@ typedef struct {
     const attn_plan *plan;
     const attn_stop *stop;
     int64_t tile_rows;
-    float *slots;           // [kv_heads, plan->slots] states, or keys' sums
+    void *slots;            // [kv_heads, plan->slots] states, or keys' sums
     atomic_long *counters;  // [kv_heads, plan->counters]
     atomic_bool not_finite; // something that was stored
 } cpu_pass;

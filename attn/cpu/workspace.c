@@ -37,15 +37,15 @@ static cpu_scratch carve_scratch(carver *c, const cpu_pass *pass, bool backward)
     scratch.staging = carve_floats(c, 3 * PANEL * max64(dims, v_dims));
     if (backward) {
         scratch.d_out = carve_floats(c, rows * v_dims);
-        scratch.dq = carve_floats(c, rows * dims);
+
         scratch.d_scores = carve_floats(c, STRIP_ROWS * BLOCK_KEYS);
         scratch.key_sums = carve_floats(c, BLOCK_KEYS * key_sum_floats(kv));
         scratch.bias_sums =
             carve(c, pass->batch->d_bias.data ? rows * BLOCK_KEYS : 0, sizeof(double));
-    } else {
-        scratch.total = carve_floats(c, rows * state_floats(kv));
-        scratch.split = carve_floats(c, rows * state_floats(kv));
     }
+    int64_t results = rows * (backward ? dims : state_floats(kv));
+    scratch.split = carve_floats(c, results);
+    scratch.total = carve(c, results, sizeof(double));
     return scratch;
 }
 
@@ -57,8 +57,9 @@ static int64_t carve_all(cpu_workspace *space, cpu_pass *pass, bool backward, in
     for (int worker = 0; worker < width; worker++)
         space->scratch[worker] = carve_scratch(&c, pass, backward);
     pass->counters = carve(&c, kv->heads * pass->plan->counters, sizeof(atomic_long));
-    pass->slots = carve_floats(&c, kv->heads * pass->plan->slots *
-                                       (backward ? key_sum_floats(kv) : state_floats(kv)));
+    pass->slots = carve(
+        &c, kv->heads * pass->plan->slots * (backward ? key_sum_floats(kv) : state_floats(kv)),
+        backward && chain_is_wide(kv) ? sizeof(double) : sizeof(float));
     return c.used;
 }
 

@@ -233,7 +233,7 @@ static void add_random_options(training *t, tensor_layout layout)
         tensor_fill_normal(extra(t, SLOPES), 0.01F);
     }
     if (one_in(3)) {
-        t->extras[SINKS] = TENSOR("sinks", ATTN_F32, layout, heads);
+        t->extras[SINKS] = TENSOR("sinks", (attn_dtype)random_between(0, 2), layout, heads);
         tensor_fill_normal(extra(t, SINKS), 2);
     }
 }

@@ -186,6 +186,25 @@ static void equal_scores_of_any_size_give_the_exact_mean(void **state)
     }
 }
 
+static void scores_that_all_overflow_downwards_are_not_taken_for_an_empty_row(void **state)
+{
+    attn_backend *backend = backend_for(state, 4);
+    for (int64_t keys = 2; keys < 100000; keys *= 200) {
+        problem p;
+        problem_create(&p, &(attn_kv_shape){ATTN_F32, 1, 4, 4}, 1, 1, keys, CONTIGUOUS);
+        tensor_fill(&p.q.view, -1e20F);
+        tensor_fill(&p.k.view, 1e20F);
+        attn_batch batch = as_one_sequence(&p);
+        attn_report report = run_forward(backend, &batch);
+        assert_true(isnan(tensor_get(&p.out.view, 0)));
+        assert_non_null(report.tensor);
+        assert_string_equal(report.culprit, "q.k");
+        attn_batch_free(&batch);
+        problem_destroy(&p);
+    }
+    backend->destroy(backend);
+}
+
 // With one key the output is V, so this holds the vector conversions to the scalar ones.
 static void every_finite_half_passes_through_unchanged(void **state)
 {
@@ -256,6 +275,7 @@ int main(void)
         cmocka_unit_test(keys_that_no_query_sees_may_hold_nan),
         cmocka_unit_test(a_visible_nan_spoils_its_own_sequence_and_no_other),
         cmocka_unit_test(equal_scores_of_any_size_give_the_exact_mean),
+        cmocka_unit_test(scores_that_all_overflow_downwards_are_not_taken_for_an_empty_row),
         cmocka_unit_test(every_finite_half_passes_through_unchanged),
         cmocka_unit_test(offsets_past_32_bits_reach_the_far_end),
         cmocka_unit_test(work_stops_when_cancelled_or_late_and_the_next_runs),

@@ -69,8 +69,27 @@ static bool wait_for_turn(const task *t, const attn_work *work, int64_t origin)
     return true;
 }
 
-// Adds the sums so far to this tile's, and hands them to the next tile or, if no other reaches the
-// block, stores them. So a sequence of one tile needs no slots.
+// Adds `count` sums of this tile's to those in the chain's slots, from `slot` on. The total goes
+// back to the slots or, for the last tile, to `own`.
+static void add_to_chain(const task *t, float *own, int64_t slot, int64_t count, bool first,
+                         bool last)
+{
+    if (chain_is_wide(&t->batch->kv)) {
+        double *shared = (double *)t->pass->slots + slot;
+        for (int64_t i = 0; i < count; i++)
+            shared[i] = first ? own[i] : shared[i] + own[i];
+        if (last)
+            doubles_to_floats(own, shared, count);
+        return;
+    }
+    float *shared = (float *)t->pass->slots + slot;
+    float *to = last ? own : shared;
+    for (int64_t i = 0; i < count; i++)
+        to[i] = first ? own[i] : shared[i] + own[i];
+}
+
+// Hands the block's sums to the next tile or, if no other reaches the block, stores them. So a
+// sequence of one tile needs no slots.
 static bool pass_on(const task *t, const attn_work *work, int64_t origin, attn_span keys)
 {
     bool first = !reaches(work->keys_before, origin);
@@ -78,18 +97,18 @@ static bool pass_on(const task *t, const attn_work *work, int64_t origin, attn_s
     if (!first && !wait_for_turn(t, work, origin))
         return false;
 
-    int64_t pitch = key_sum_floats(&t->batch->kv);
-    int64_t first_slot = t->kv_head * t->pass->plan->slots + work->first_slot;
-    for (int64_t key = keys.begin; key < keys.end; key++) {
-        float *own = t->scratch->key_sums + (key - origin) * pitch;
-        int64_t slot = (first_slot + key) * pitch;
-        for (int64_t i = 0; i < pitch && !first; i += LANES)
-            vec_store(own + i, vec_load(own + i) + vec_load(t->pass->slots + slot + i));
-        if (last)
-            store_key_gradients(t, key, own);
-        else
-            memcpy(t->pass->slots + slot, own, (size_t)pitch * sizeof *own);
+    const attn_kv_shape *kv = &t->batch->kv;
+    int64_t pitch = key_sum_floats(kv);
+    float *own = t->scratch->key_sums + (keys.begin - origin) * pitch;
+    int64_t slot = t->kv_head * t->pass->plan->slots + work->first_slot + keys.begin;
+    if (!(first && last))
+        add_to_chain(t, own, slot * pitch, attn_span_length(keys) * pitch, first, last);
+    for (int64_t key = keys.begin; key < keys.end && last; key++) {
+        prefetch_row(row_at(&t->sequence->dk, key, t->kv_head, kv->head_dim));
+        prefetch_row(row_at(&t->sequence->dv, key, t->kv_head, kv->v_head_dim));
     }
+    for (int64_t key = keys.begin; key < keys.end && last; key++)
+        store_key_gradients(t, key, own + (key - keys.begin) * pitch);
     if (!last)
         atomic_store_explicit(counter_of(t, work->counter), origin + BLOCK_KEYS,
                               memory_order_release);
@@ -115,30 +134,43 @@ static void differentiate_block(const task *t, int64_t origin, matrix dq)
     }
 }
 
+// Sets dq to the split's share of it.
+static bool differentiate_split(const task *t, const attn_work *work, attn_span split, matrix dq)
+{
+    int64_t pitch = key_sum_floats(&t->batch->kv);
+    clear_floats(dq.data, t->rows * dq.pitch);
+    for (int64_t origin = round_down(split.begin, BLOCK_KEYS); reaches(split, origin);
+         origin += BLOCK_KEYS) {
+        attn_span keys = attn_span_clip(keys_in_reach(t), block_at(origin));
+        clear_floats(t->scratch->key_sums + (keys.begin - origin) * pitch,
+                     attn_span_length(keys) * pitch);
+        differentiate_block(t, origin, dq);
+        if (!pass_on(t, work, origin, keys))
+            return false;
+    }
+    return true;
+}
+
 static bool backward(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch)
 {
     const attn_work *work = work_of(pass, ticket);
-    const attn_kv_shape *kv = &pass->batch->kv;
     task t = task_begin_planned(pass, ticket, scratch);
     load_saved(&t);
-    matrix dq = {scratch->dq, t.dims, kv->head_dim};
-    clear_floats(dq.data, t.rows * dq.pitch);
-
-    int64_t pitch = key_sum_floats(kv);
-    for (int64_t origin = round_down(work->keys.begin, BLOCK_KEYS); reaches(work->keys, origin);
-         origin += BLOCK_KEYS) {
-        attn_span keys = attn_span_clip(keys_in_reach(&t), block_at(origin));
-        clear_floats(scratch->key_sums + (keys.begin - origin) * pitch,
-                     attn_span_length(keys) * pitch);
-        differentiate_block(&t, origin, dq);
-        if (!pass_on(&t, work, origin, keys) ||
-            (origin % ATTN_SPLIT_KEYS == 0 && attn_stop_reason(pass->stop)))
+    matrix dq = {scratch->split, t.dims, pass->batch->kv.head_dim};
+    int64_t count = max64(attn_split_count(work->keys), 1);
+    for (int64_t part = 0; part < count; part++) {
+        if ((part > 0 && attn_stop_reason(pass->stop)) ||
+            !differentiate_split(&t, work, attn_split(work->keys, part), dq))
             return false;
+        for (int64_t i = 0; i < t.rows * dq.pitch && count > 1; i++)
+            scratch->total[i] = part ? scratch->total[i] + dq.data[i] : dq.data[i];
     }
+    if (count > 1)
+        doubles_to_floats(dq.data, scratch->total, t.rows * dq.pitch);
 
     prefetch_rows(&t, &t.sequence->dq, dq.count);
     for (int64_t i = 0; i < t.rows; i++)
- store_result(
+        store_result(
             pass, pass->batch->dtype,
             row_at(&t.sequence->dq, scratch->rows[i].query, scratch->rows[i].head, dq.count),
             dq.data + i * dq.pitch);

@@ -105,7 +105,7 @@ static bool bias_gradient(cpu_pass *pass, int64_t ticket, const cpu_scratch *scr
 // A sink is a key whose dP is 0. In a row that saw no other, it has all the weight.
 static double sink_gradient_of(const task *t, const row_info *row)
 {
-    float sink = attn_scalar(&t->sequence->sinks, row->query, row->head, 0);
+    float sink = attn_sink(t->batch, t->sequence, row->head);
     if (sink == -INFINITY)
         return 0;
     if (row->inverse_sum == 0)
@@ -127,6 +127,6 @@ static bool sink_gradient(cpu_pass *pass, int64_t head, const cpu_scratch *scrat
         }
     }
     float rounded[LANES] = {(float)sum};
-    store_result(pass, ATTN_F32, row_at(&batch->d_sinks, 0, head, 1), rounded);
+    store_result(pass, batch->sinks_dtype, row_at(&batch->d_sinks, 0, head, 1), rounded);
     return true;
 }

@@ -68,6 +68,8 @@ static void take_softmax(const task *t, const strip *s, int64_t origin, matrix s
         attn_span columns = strip_columns(s, i);
         if (columns.begin == columns.end)
             continue;
+        if (visible)
+            *state_saw_key(state, t->v_dims) = 1;
         if (has_terms) {
             float gains[BLOCK_KEYS];
             apply_score_terms(t, row, origin, columns, scores, gains);
@@ -110,10 +112,18 @@ static void attend_split(const task *t, const attn_work *work, attn_span keys, m
     }
 }
 
-static void merge_states(const task *t, matrix total, float *part)
+// Merges one of `count` splits, which come in order. After the last, `states` holds them all.
+static void merge_split(const task *t, matrix states, int64_t number, int64_t count)
 {
-    for (int64_t row = 0; row < t->rows; row++)
-        state_merge(total.data + row * total.pitch, part + row * total.pitch, t->v_dims);
+    double *total = t->scratch->total;
+    if (count < 2)
+        return;
+    if (number == 0)
+        floats_to_doubles(total, states.data, t->rows * states.pitch);
+    for (int64_t row = 0; row < t->rows && number > 0; row++)
+        state_merge(total + row * states.pitch, states.data + row * states.pitch, t->v_dims);
+    if (number == count - 1)
+        doubles_to_floats(states.data, total, t->rows * states.pitch);
 }
 
 static void save_for_backward(const task *t, const row_info *row, float *state, float sum)
@@ -131,8 +141,13 @@ static void finish_row(const task *t, const row_info *row, float *state)
     float sum = state_total(state, t->v_dims);
     bool saw_keys = sum != 0;
     if (sequence->sinks.data) {
-        state_add_sink(state, t->v_dims, attn_scalar(&sequence->sinks, row->query, row->head, 0));
+        state_add_sink(state, t->v_dims, attn_sink(t->batch, sequence, row->head));
         sum = state_total(state, t->v_dims);
+    }
+    // Scores that have all overflowed downwards must not pass for a row that sees no key.
+    if (sum == 0 && *state_saw_key(state, t->v_dims) != 0) {
+        sum = NAN;
+        saw_keys = true;
     }
     state_normalise(state, t->v_dims, sum);
 
@@ -160,15 +175,15 @@ static void finish_rows(const task *t, matrix states)
 
 static bool attend_whole_tile(const task *t, const attn_work *work)
 {
-    matrix total = states_at(t, t->scratch->total);
-    attend_split(t, work, attn_split(work->keys, 0), total);
-    for (int64_t part = 1; part < attn_split_count(work->keys); part++) {
-        if (attn_stop_reason(t->pass->stop))
+    matrix states = states_at(t, t->scratch->split);
+    int64_t count = max64(attn_split_count(work->keys), 1);
+    for (int64_t part = 0; part < count; part++) {
+        if (part > 0 && attn_stop_reason(t->pass->stop))
             return false;
-        attend_split(t, work, attn_split(work->keys, part), states_at(t, t->scratch->split));
-        merge_states(t, total, t->scratch->split);
+        attend_split(t, work, attn_split(work->keys, part), states);
+        merge_split(t, states, part, count);
     }
-    finish_rows(t, total);
+    finish_rows(t, states);
     return true;
 }
 
@@ -177,15 +192,16 @@ static void attend_part_of_tile(const task *t, const attn_work *work)
 {
     const cpu_pass *pass = t->pass;
     int64_t pitch = state_floats(&t->batch->kv);
-    float *parts = pass->slots + (t->kv_head * pass->plan->slots + work->first_slot) * pitch;
+    float *parts =
+        (float *)pass->slots + (t->kv_head * pass->plan->slots + work->first_slot) * pitch;
     attend_split(t, work, work->keys, states_at(t, parts + work->part * t->rows * pitch));
 
     atomic_long *done = &pass->counters[t->kv_head * pass->plan->counters + work->counter];
     if (atomic_fetch_add_explicit(done, 1, memory_order_acq_rel) + 1 < work->parts)
         return;
-    for (int64_t part = 1; part < work->parts; part++)
-        merge_states(t, states_at(t, parts), parts + part * t->rows * pitch);
-    finish_rows(t, states_at(t, parts));
+    for (int64_t part = 0; part < work->parts; part++)
+        merge_split(t, states_at(t, parts + part * t->rows * pitch), part, work->parts);
+    finish_rows(t, states_at(t, parts + (work->parts - 1) * t->rows * pitch));
 }
 
 static bool forward(cpu_pass *pass, int64_t ticket, const cpu_scratch *scratch)

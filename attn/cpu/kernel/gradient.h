@@ -37,6 +37,20 @@ static void load_saved_row(const task *t, int64_t index, float *out)
     clear_floats(t->scratch->q + index * t->dims, t->dims);
 }
 
+// Of two [v_head_dim, 16].
+static vec dot_by_lane(const task *t, const float *a, const float *b)
+{
+    int64_t dims = t->batch->kv.v_head_dim;
+    vec total = vec_splat(0);
+    for (int64_t dim = 0; dim < dims;) {
+        vec sum = vec_splat(0);
+        for (int64_t end = run_from(dim, dims, run_length(t)).end; dim < end; dim++)
+            sum = vec_fma(vec_load(a + dim * PANEL), vec_load(b + dim * PANEL), sum);
+        total += sum;
+    }
+    return total;
+}
+
 // dO.O is summed in the very order of dP. Where one key has all the weight, O is its value, and the
 // two then cancel exactly; otherwise large keys would blow their rounding up into a gradient.
 static void load_saved(const task *t)
@@ -55,12 +69,8 @@ static void load_saved(const task *t)
                        t->v_dims);
 
         float deltas[PANEL];
-        for (int64_t lane = 0; lane < PANEL; lane += LANES) {
-            vec sum = vec_splat(0);
-            for (int64_t i = lane; i < t->batch->kv.v_head_dim * PANEL; i += PANEL)
-                sum = vec_fma(vec_load(d_outs_by_dim + i), vec_load(outs_by_dim + i), sum);
-            vec_store(deltas + lane, sum);
-        }
+        for (int64_t lane = 0; lane < PANEL; lane += LANES)
+            vec_store(deltas + lane, dot_by_lane(t, d_outs_by_dim + lane, outs_by_dim + lane));
         for (int64_t i = 0; i < count; i++)
             t->scratch->rows[first + i].delta = deltas[i];
     }

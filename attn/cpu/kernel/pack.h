@@ -102,6 +102,18 @@ static inline void clear_floats(float *to, int64_t count)
         vec_store(to + i, vec_splat(0));
 }
 
+static inline void floats_to_doubles(double *to, const float *from, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        to[i] = from[i];
+}
+
+static inline void doubles_to_floats(float *to, const double *from, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        to[i] = (float)from[i];
+}
+
 // 16 rows to [dims, 16]. Element d of row r is at r * row_pitch + d / 16 * pitch + d % 16.
 static void transpose_rows(float *to, const float *rows, int64_t row_pitch, int64_t pitch,
                            int64_t dims)

@@ -23,11 +23,17 @@ static inline float *state_max(float *state, int64_t dims)
     return state + dims + PANEL;
 }
 
+static inline float *state_saw_key(float *state, int64_t dims)
+{
+    return state_max(state, dims) + 1;
+}
+
 static inline void state_clear(float *state, int64_t dims)
 {
     for (int64_t i = 0; i < dims + LANES; i += LANES)
         vec_store(state + i, vec_splat(0));
     *state_max(state, dims) = -FLT_MAX;
+    *state_saw_key(state, dims) = 0;
 }
 
 // Makes `max`, which is no smaller than the state's, the score that its weights are relative to.
@@ -39,14 +45,18 @@ static inline void state_raise(float *state, int64_t dims, float max)
     *state_max(state, dims) = max;
 }
 
-// Adds the keys of `part` to `total`. Exact if either is empty.
-static inline void state_merge(float *total, float *part, int64_t dims)
+// Adds the keys of `part` to `total`, a state in fp64. Exact if either is empty.
+static inline void state_merge(double *total, float *part, int64_t dims)
 {
-    float max = fmaxf(*state_max(total, dims), *state_max(part, dims));
-    state_raise(total, dims, max);
-    vec factor = vec_exp(vec_splat(*state_max(part, dims) - max));
-    for (int64_t i = 0; i < dims + LANES; i += LANES)
-        vec_store(total + i, vec_fma(vec_load(part + i), factor, vec_load(total + i)));
+    int64_t max_at = state_max(part, dims) - part;
+    int64_t saw_key_at = state_saw_key(part, dims) - part;
+    float max = fmaxf((float)total[max_at], part[max_at]);
+    double of_total = vec_exp(vec_splat((float)total[max_at] - max))[0];
+    double of_part = vec_exp(vec_splat(part[max_at] - max))[0];
+    for (int64_t i = 0; i < dims + LANES; i++)
+        total[i] = total[i] * of_total + part[i] * of_part;
+    total[max_at] = max;
+    total[saw_key_at] = fmax(total[saw_key_at], part[saw_key_at]);
 }
 
 // Turns the scores in `columns` into weights and adds them to the sum. The caller adds their

@@ -8,13 +8,23 @@
 
 #define TILE_COLUMNS ((int64_t)TILE_VECS * LANES)
 
+// Rounding grows with a sum's length, and a long one would show in an fp32 result. So sums start
+// afresh at each multiple of this many terms, and are then added to their total.
+static inline int64_t run_length(const task *t)
+{
+    return t->batch->dtype == ATTN_F32 ? 32 : BLOCK_KEYS;
+}
+
+static inline attn_span run_from(int64_t begin, int64_t end, int64_t length)
+{
+    return (attn_span){begin, min64((begin | (length - 1)) + 1, end)};
+}
+
 typedef struct {
     int64_t first, rows; // of the task's
     attn_span keys;      // that any row sees, relative to the block
     attn_span tile_keys[STRIP_ROWS / TILE_ROWS];
-    // Sums start afresh at each multiple of this many terms and are then added to their total.
-    // Rounding grows with a sum's length, and a long one would show in an fp32 result.
-    int64_t run;
+    int64_t run; // of the task
 } strip;
 
 // False if the strip's rows see nothing of the block.
@@ -22,7 +32,7 @@ static inline bool strip_begin(strip *s, const task *t, int64_t first)
 {
     s->first = first;
     s->rows = min64(STRIP_ROWS, t->rows - first);
-    s->run = t->batch->dtype == ATTN_F32 ? 32 : BLOCK_KEYS;
+    s->run = run_length(t);
     key_set any = 0;
     for (int64_t row = 0; row < s->rows; row += TILE_ROWS) {
         key_set keys = 0;
@@ -56,7 +66,7 @@ static void strip_scores(const strip *s, matrix rows, const key_block *block, fl
     tile_operands op = {.left_pitch = rows.pitch,
                         .block = block,
                         .result_pitch = BLOCK_KEYS,
-                        .depth = {0, rows.count},
+
                         .scale = scale};
     for (int64_t key = round_down(s->keys.begin, TILE_COLUMNS); key < s->keys.end;
          key += TILE_COLUMNS) {
@@ -68,16 +78,13 @@ static void strip_scores(const strip *s, matrix rows, const key_block *block, fl
             op.left = rows.data + (s->first + row) * rows.pitch;
             op.result = scores + row * BLOCK_KEYS;
             op.column = columns.begin;
-            multiply_scores(&op, min64(TILE_ROWS, s->rows - row),
-                            attn_span_length(columns) / LANES);
+            for (int64_t dim = 0; dim < rows.count; dim = op.depth.end) {
+                op.depth = run_from(dim, rows.count, s->run);
+                multiply_scores(&op, min64(TILE_ROWS, s->rows - row),
+                                attn_span_length(columns) / LANES);
+            }
         }
     }
-}
-
-// The first run of `terms`, from `begin` on.
-static inline attn_span run_from(const strip *s, int64_t begin, attn_span terms)
-{
-    return (attn_span){begin, min64((begin | (s->run - 1)) + 1, terms.end)};
 }
 
 static inline int64_t vectors_from(int64_t column, int64_t count)
@@ -96,7 +103,7 @@ static void strip_add_values(const strip *s, const float *weights, const key_blo
             op.result = sums.data + (s->first + row) * sums.pitch;
             attn_span keys = s->tile_keys[row / TILE_ROWS];
             for (int64_t key = keys.begin; key < keys.end; key = op.depth.end) {
-                op.depth = run_from(s, key, keys);
+                op.depth = run_from(key, keys.end, s->run);
                 multiply_values(&op, min64(TILE_ROWS, s->rows - row),
                                 vectors_from(op.column, sums.count));
             }
@@ -116,7 +123,7 @@ static void strip_add_transposed(const strip *s, const float *weights, matrix ro
             op.left = weights + key;
             op.result = sums + key * sums_pitch;
             for (int64_t row = 0; row < s->rows; row = op.depth.end) {
-                op.depth = run_from(s, row, (attn_span){0, s->rows});
+                op.depth = run_from(row, s->rows, s->run);
                 multiply_transposed(&op, min64(TILE_ROWS, s->keys.end - key),
                                     vectors_from(op.column, rows.count));
             }

@@ -87,7 +87,7 @@ INLINE vec panel_load(panel_home home, const char *panel, const char *upcoming, 
     return vec_load_as(home_dtype(home), panel + offset);
 }
 
-// result[rows, keys] = scale * left[rows, dims] K
+// result[rows, keys] = scale * left[rows, dims] K, or += if the dims do not start at 0.
 INLINE void score_tile(const tile_operands *op, panel_home home, int rows, int vecs)
 {
     const char *panels[TILE_VECS];
@@ -102,7 +102,7 @@ INLINE void score_tile(const tile_operands *op, panel_home home, int rows, int v
         upcoming[i] = op->block->upcoming[key / PANEL] + lane;
     }
 
-    for (int64_t dim = 0; dim < op->depth.end; dim++) {
+    for (int64_t dim = op->depth.begin; dim < op->depth.end; dim++) {
         vec keys[TILE_VECS];
         UNROLL
         for (int i = 0; i < vecs; i++)
@@ -116,8 +116,18 @@ INLINE void score_tile(const tile_operands *op, panel_home home, int rows, int v
     UNROLL
     for (int row = 0; row < rows; row++) {
         UNROLL
+        for (int i = 0; i < vecs; i++)
+            sum.at[row][i] *= scale;
+    }
+    if (op->depth.begin > 0) {
+        add_to_result(op, &sum, rows, vecs);
+        return;
+    }
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
         for (int64_t i = 0; i < vecs; i++)
-            vec_store(scores + row * pitch + i * LANES, sum.at[row][i] * scale);
+            vec_store(scores + row * pitch + i * LANES, sum.at[row][i]);
     }
 }
 
@@ -169,9 +179,10 @@ typedef enum { SCORES, VALUES, TRANSPOSED } tile_product;
 INLINE void run_tile(tile_product product, const tile_operands *op, panel_home home, int rows,
                      int vecs)
 {
-    if (rows > TILE_ROWS || vecs > TILE_VECS)
-        __builtin_unreachable();
-    else if (product == SCORES)
+    // Shapes past this instruction set's tile are never asked for, but must still compile.
+    rows = rows < TILE_ROWS ? rows : TILE_ROWS;
+    vecs = vecs < TILE_VECS ? vecs : TILE_VECS;
+    if (product == SCORES)
         score_tile(op, home, rows, vecs);
     else if (product == VALUES)
         value_tile(op, home, rows, vecs);
@@ -183,6 +194,8 @@ INLINE void run_tile(tile_product product, const tile_operands *op, panel_home h
 INLINE void choose_vecs(tile_product product, const tile_operands *op, panel_home home, int rows,
                         int64_t vecs)
 {
+    if (vecs > TILE_VECS)
+        __builtin_unreachable();
     switch (vecs) {
     case 1:  run_tile(product, op, home, rows, 1); break;
     case 2:  run_tile(product, op, home, rows, 2); break;
@@ -194,6 +207,8 @@ INLINE void choose_vecs(tile_product product, const tile_operands *op, panel_hom
 INLINE void choose_rows(tile_product product, const tile_operands *op, panel_home home,
                         int64_t rows, int64_t vecs)
 {
+    if (rows > TILE_ROWS)
+        __builtin_unreachable();
     switch (rows) {
     case 1:  choose_vecs(product, op, home, 1, vecs); break;
     case 2:  choose_vecs(product, op, home, 2, vecs); break;

@@ -177,7 +177,7 @@ typedef struct {
      * within each sequence. A mask of false, or a bias of -inf, hides the key. */
     attnd_tensor mask, bias;
     attnd_tensor alibi_slopes; /* float32 [batch or 1, heads or 1]; the term is slope * |p - key| */
-    attnd_tensor sinks;        /* float32 [heads]: a logit that joins the denominator only */
+    attnd_tensor sinks;        /* floating [heads]: a logit that joins the denominator only */
     attnd_report *report;      /* filled in, if it is not NULL */
 
     /* Query i of Sq sits at p = i + Sk - Sq, or with `top_left` at p = i. It sees the keys from

@@ -69,7 +69,7 @@ class Call(NamedTuple):
     mask: Tensor | None = None  # [batch, heads, queries, keys], where any size may be 1
     bias: Tensor | None = None  # likewise
     slopes: Tensor | None = None  # float32 [batch or 1, heads]
-    sinks: Tensor | None = None  # float32 [heads]
+    sinks: Tensor | None = None  # [heads]
     cu_q: Tensor | None = None
     cu_k: Tensor | None = None
     seed: Tensor | None = None  # an int64 scalar, so that a compiled graph can draw it
@@ -90,8 +90,10 @@ class Call(NamedTuple):
         return self._replace(
             mask=_with_rank("mask", mask, 4),
             bias=_with_rank("bias", bias, 4),
-            slopes=None if slopes is None else _float32("alibi_slopes", slopes, 2).detach(),
-            sinks=None if sinks is None else _float32("sinks", sinks, 1),
+            slopes=None
+            if slopes is None
+            else _floating("alibi_slopes", slopes, 2).detach().float(),
+            sinks=None if sinks is None else _floating("sinks", sinks, 1),
         )
 
     def pack(
@@ -196,11 +198,11 @@ def _with_rank(name: str, tensor: Tensor | None, rank: int) -> Tensor | None:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
 
 
-def _float32(name: str, tensor: Tensor, rank: int) -> Tensor:
+def _floating(name: str, tensor: Tensor, rank: int) -> Tensor:
     ranked = _with_rank(name, tensor, rank)
     if ranked is None or not ranked.is_floating_point():
         raise InvalidArgument(f"{name} has dtype {tensor.dtype}; it must be floating")
-    return ranked.float()
+    return ranked.float() if ranked.dtype == torch.float64 else ranked
 
 
 def refuse_backward(_context: Any, *_gradients: Tensor) -> NoReturn:
