@@ -1,0 +1,65 @@
+"""The cases that need gigabytes, at their full size. `make test-large` runs them."""
+
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import attnd
+import cases
+from guarded import attend
+
+pytestmark = pytest.mark.large
+
+
+def proportional_bytes(pid):
+    """PSS, which counts a page once however many processes share it."""
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return int(rollup.partition("\nPss:")[2].split()[0]) * 1024
+
+
+@pytest.fixture
+def measured(start_daemon, use, capsys):
+    """Like `attend`, and prints the peak of this process's and the daemon's PSS, summed."""
+    daemon = start_daemon()
+    use(daemon.unix)
+
+    def run(problem):
+        done, samples = threading.Event(), []
+
+        def sample():
+            while not done.wait(0.1):
+                samples.append(sum(map(proportional_bytes, (os.getpid(), daemon.process.pid))))
+
+        sampler = threading.Thread(target=sample)
+        sampler.start()
+        try:
+            results = attend(problem)
+        finally:
+            done.set()
+            sampler.join()
+        with capsys.disabled():
+            print(f"\nworker and daemon peaked at {max(samples) / 1e9:.2f} GB of PSS")
+        assert max(samples) < 16e9
+        return results
+
+    return run
+
+
+def test_28800_tiny_sequences_of_16_heads_take_under_16_gb(measured):
+    cases.a_dense_batch_of_28800_tiny_sequences(heads=16, dim=72, run=measured)
+
+
+def test_12288_short_sequences_beside_one_of_4096_tokens(measured):
+    cases.thousands_of_short_sequences_beside_a_long_one(heads=16, dim=128, long=4096, run=measured)
+
+
+def test_an_output_of_more_than_2_to_the_31_elements(client):
+    batch, queries = 1025, 4096
+    v = torch.randn(batch, 1, 1, 512).bfloat16()
+    zeros = torch.zeros(1, dtype=torch.bfloat16).expand(batch, queries, 1, 1)
+    out = attnd.flash_attn_func(zeros, zeros[:, :1], v)
+    assert out.numel() > 2**31
+    assert all(rows.eq(value).all() for rows, value in zip(out, v, strict=True))
