@@ -100,7 +100,7 @@ typedef struct {
     attn_kv_shape kv;
     attn_options options;
     attn_sequence *sequences;
-    int64_t count;
+    int64_t count, capacity;
 
     int64_t page_size;    // of a cache's pages; 0 if the keys are not in a cache
     int64_t layer_offset; // of this layer's bytes within each

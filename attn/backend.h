@@ -47,8 +47,9 @@ struct attn_backend {
 
     // The work itself, from one thread at a time.
 
-    // Stores a paged batch's k and v in its pages.
-    void (*append)(attn_backend *backend, const attn_batch *batch);
+    // Stores a paged batch's k and v in its pages. After a failure their slots hold anything.
+    bool (*append)(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
+                   fault *why);
     // Both write every element of their outputs, and fill in `report`. After a failure the outputs
     // hold anything.
     bool (*forward)(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,

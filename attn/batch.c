@@ -2,12 +2,20 @@
 
 #include <stdlib.h>
 
+#include "base/mapping.h"
+
 // Queries and keys, before the first offset and after the last.
 #define PADDING_SEQUENCES 4
+// Filling in a large batch is mostly page faults, unless it is on huge pages.
+#define MAPPED_BYTES (4 * MIB)
 
 void attn_batch_free(attn_batch *batch)
 {
-    free(batch->sequences);
+    int64_t bytes = batch->capacity * (int64_t)sizeof *batch->sequences;
+    if (bytes >= MAPPED_BYTES)
+        mapping_destroy(batch->sequences, bytes);
+    else
+        free(batch->sequences);
     free(batch->caller_pages.ids);
     *batch = (attn_batch){0};
 }
@@ -101,14 +109,15 @@ bool attn_batch_finish(attn_batch *batch, const attn_call *call, int64_t count, 
     return finish(batch, call, (int64_t[4]){count, batch->heads}, why);
 }
 
-static bool make_room(attn_batch *batch, int64_t sequences, fault *why)
+bool attn_batch_make_room(attn_batch *batch, int64_t sequences, fault *why)
 {
     if (sequences > ATTN_MAX_SEQUENCES)
         return INVALID(why, "the batch has %ld sequences; the most is %ld", sequences,
                        ATTN_MAX_SEQUENCES);
-    batch->sequences =
-        allocate(sequences + PADDING_SEQUENCES, sizeof *batch->sequences, "a batch", why);
-    return batch->sequences != NULL;
+    batch->capacity = sequences + PADDING_SEQUENCES;
+    int64_t bytes = batch->capacity * (int64_t)sizeof *batch->sequences;
+    batch->sequences = bytes >= MAPPED_BYTES ? mapping_create(bytes) : calloc(1, (size_t)bytes);
+    return batch->sequences || NO_MEMORY(why, "a batch");
 }
 
 // In a dense tensor `first` is a batch entry, in a packed one a token.
@@ -189,7 +198,7 @@ bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets
     if (sequences_in(call->k, cu_k) != count)
         return INVALID(why, "q has a batch of %ld and k of %ld; they must be equal", count,
                        call->k->shape[0]);
-    if (!make_room(batch, count, why))
+    if (!attn_batch_make_room(batch, count, why))
         return false;
     for (int64_t i = 0; i < count; i++)
         add_sequence(batch, call, extent_of(call->q, cu_q, i), extent_of(call->k, cu_k, i));
@@ -259,7 +268,7 @@ bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offset
                        "q has %ld sequences, but there are %ld key begins, %ld key ends and %ld "
                        "entries in the page table",
                        count, pages->begins.count, pages->ends.count, pages->table.count);
-    if (!make_room(batch, count, why) || !adopt_pages(batch, call, pages->table, why))
+    if (!attn_batch_make_room(batch, count, why) || !adopt_pages(batch, call, pages->table, why))
         return false;
 
     for (int64_t i = 0; i < count; i++) {

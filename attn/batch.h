@@ -28,6 +28,9 @@ bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offset
 
 // The parts that the cache's steps share.
 
+// Allocates the sequences, zeroed.
+bool attn_batch_make_room(attn_batch *batch, int64_t sequences, fault *why);
+
 // Points a sequence at its rows: in a dense tensor those of batch entry `first_query` and
 // `first_key`, in a packed one those from these tokens on.
 void attn_sequence_bind(attn_sequence *sequence, const attn_call *call, int64_t first_query,

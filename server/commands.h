@@ -22,6 +22,8 @@ command command_begin_step, command_commit_step, command_abort_step;
 // commands_attention.c
 command command_forward, command_backward, command_run_layer, command_cancel;
 
+bool step_has_jobs(const session *client, uint64_t id);
+
 // Sends `reply` under the request's id, or an empty one if it is NULL. Returns true.
 bool command_reply(session *client, const request *asked, Attnd__Reply *reply);
 

@@ -11,7 +11,7 @@ typedef struct {
     list link; // in client->jobs
     uint64_t id;
     region *reply_payload;
-    int64_t payload_bytes; // of the request and the reply
+    int64_t bytes; // of the payloads and the batch
 
     // The call, its tensors, and a reference to the region of each.
     attn_call call;
@@ -130,7 +130,7 @@ static request_job *create_job(session *client, const request *asked, const Attn
         free_job(pending);
         return NULL;
     }
-    pending->payload_bytes = region_bytes(asked->payload) + region_bytes(pending->reply_payload);
+    pending->bytes = region_bytes(asked->payload) + region_bytes(pending->reply_payload);
     return pending;
 }
 
@@ -164,7 +164,7 @@ static void finish_job(job *work)
         session_refuse(client, pending->id, &work->result);
     list_remove(&pending->link);
     client->job_count--;
-    client->job_bytes -= pending->payload_bytes;
+    client->job_bytes -= pending->bytes;
     free_job(pending);
     client->transport->job_finished(client);
 }
@@ -179,8 +179,9 @@ static bool start_job(request_job *pending, bool valid, fault *why)
         return false;
     }
     list_append(&client->jobs, &pending->link);
+    pending->bytes += pending->work.batch.count * (int64_t)sizeof(attn_sequence);
     client->job_count++;
-    client->job_bytes += pending->payload_bytes;
+    client->job_bytes += pending->bytes;
     pending->work.finished = finish_job;
     executor_submit(client->service->executor, &pending->work);
     return true;
@@ -232,15 +233,22 @@ bool command_run_layer(session *client, const request *asked, fault *why)
     request_job *pending = step ? create_job(client, asked, run->attention, why) : NULL;
     if (!pending)
         return false;
-    bool appends = pending->call.k != NULL;
-    pending->work.append = appends;
+    pending->work.step = step;
+    pending->work.layer = run->layer;
+    pending->work.append = pending->call.k != NULL;
     pending->work.forward = pending->call.q != NULL;
     bool valid = kv_step_batch(step, run->layer, &pending->call, &pending->work.batch, why);
-    if (!start_job(pending, valid, why))
-        return false;
-    if (appends)
-        kv_step_mark_appended(step, run->layer);
-    return true;
+    return start_job(pending, valid, why);
+}
+
+bool step_has_jobs(const session *client, uint64_t id)
+{
+    fault unknown;
+    const kv_step *step = id_map_find(&client->steps, id, &unknown);
+    LIST_EACH (link, &client->jobs)
+        if (step && CONTAINER_OF(link, request_job, link)->work.step == step)
+            return true;
+    return false;
 }
 
 bool command_cancel(session *client, const request *asked, fault *why)

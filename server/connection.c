@@ -1,8 +1,10 @@
 #include "server/connection.h"
 
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "proto/frame.h"
@@ -15,6 +17,8 @@
 // A client that leaves this much unread is not read from either.
 #define MAX_UNSENT_REPLIES 4096
 #define MAX_UNSENT_BYTES (64 * MIB)
+// Once a turn of the loop has lasted this long, pipelined requests leave room for other clients.
+#define TURN_MS 5
 
 typedef struct {
     union {
@@ -26,9 +30,10 @@ typedef struct {
     uv_shutdown_t shutdown;
     enum {
         OPEN,
-        FLUSHING, // sending the last replies
-        CLOSING,  // waiting for libuv
-        CLOSED,   // waiting for jobs
+        FLUSHING,  // sending the last replies
+        LINGERING, // until TCP has delivered them
+        CLOSING,   // waiting for libuv
+        CLOSED,    // waiting for jobs
     } state;
     bool reading;
     int64_t unsent_replies;
@@ -91,10 +96,25 @@ static void close_now(connection *c)
     uv_close(&c->handle, on_closed);
 }
 
+// Closing a TCP socket that then receives something resets it, and loses what it had yet to send.
+static void close_if_delivered(connection *c)
+{
+    int descriptor;
+    int undelivered = 0; // the end of the stream counts as a byte
+    if (c->handle.type != UV_TCP || uv_fileno(&c->handle, &descriptor) != 0 ||
+        ioctl(descriptor, SIOCOUTQ, &undelivered) != 0 || undelivered <= 1)
+        close_now(c);
+}
+
 static void on_flushed(uv_shutdown_t *shutdown, int status)
 {
-    (void)status;
-    close_now(shutdown->handle->data);
+    connection *c = shutdown->handle->data;
+    if (status != 0) {
+        close_now(c);
+    } else if (c->state == FLUSHING) {
+        c->state = LINGERING;
+        close_if_delivered(c);
+    }
 }
 
 static void close_after_replies(connection *c)
@@ -129,9 +149,11 @@ void connection_check_alive(session *client)
 {
     connection *c = connection_of(client);
     struct pollfd end = {.events = POLLRDHUP};
-    if (c->state == OPEN && !c->reading && uv_fileno(&c->handle, &end.fd) == 0 &&
-        poll(&end, 1, 0) > 0)
+    bool deaf = c->state == LINGERING || (c->state == OPEN && !c->reading);
+    if (deaf && uv_fileno(&c->handle, &end.fd) == 0 && poll(&end, 1, 0) > 0)
         close_now(c);
+    else if (c->state == LINGERING)
+        close_if_delivered(c);
 }
 
 // ---- Writing ----
@@ -260,11 +282,18 @@ static int64_t payload_missing(const connection *c)
     return region_bytes(c->incoming.payload) - c->payload_received;
 }
 
+// A reply that has been written calls us back on the loop's next turn.
+static bool should_give_way(const connection *c)
+{
+    return c->unsent_replies > 0 && uv_stream_get_write_queue_size(&c->stream) == 0 &&
+           uv_hrtime() / NS_PER_MS > uv_now(c->handle.loop) + TURN_MS;
+}
+
 static bool must_wait(const connection *c)
 {
     return c->unsent_replies >= MAX_UNSENT_REPLIES ||
            uv_stream_get_write_queue_size(&c->stream) >= MAX_UNSENT_BYTES ||
-           session_must_wait(&c->session, c->incoming.message);
+           session_must_wait(&c->session, c->incoming.message) || should_give_way(c);
 }
 
 static void handle_incoming(connection *c)

@@ -4,11 +4,14 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#define SWEEP_MS 10
+
 struct executor {
     attn_backend *backend;
     pthread_t thread;
     uv_async_t wake_loop;
-    int64_t load; // the loop thread's
+    uv_timer_t sweeper; // runs while jobs are waiting
+    int64_t load;       // the loop thread's
 
     pthread_mutex_t lock; // guards the rest
     pthread_cond_t wake_thread;
@@ -16,14 +19,23 @@ struct executor {
     bool stopping;
 };
 
-static void run(attn_backend *backend, job *work)
+static bool run(attn_backend *backend, job *work)
 {
-    if (work->append)
-        backend->append(backend, &work->batch);
-    if (work->forward)
-        backend->forward(backend, &work->batch, &work->stop, &work->report, &work->result);
-    if (work->backward)
-        backend->backward(backend, &work->batch, &work->stop, &work->report, &work->result);
+    fault *why = &work->result;
+    if (work->append) {
+        if (!attn_stop_check(&work->stop, why)) // an earlier append still stands
+            return false;
+        bool complete = backend->append(backend, &work->batch, &work->stop, why);
+        kv_step_set_appended(work->step, work->layer, complete);
+        if (!complete)
+            return false;
+    }
+    if (work->step && !kv_step_check_appended(work->step, work->layer, why))
+        return false;
+    return (!work->forward ||
+            backend->forward(backend, &work->batch, &work->stop, &work->report, why)) &&
+           (!work->backward ||
+            backend->backward(backend, &work->batch, &work->stop, &work->report, why));
 }
 
 static void *execute(void *argument)
@@ -66,12 +78,38 @@ static void finish_jobs(uv_async_t *handle)
     }
 }
 
-static void free_executor(uv_handle_t *handle)
+static void sweep(uv_timer_t *timer)
+{
+    executor *e = timer->data;
+    pthread_mutex_lock(&e->lock);
+    LIST_EACH (link, &e->waiting) {
+        job *work = CONTAINER_OF(link, job, link);
+        if (!attn_stop_check(&work->stop, &work->result)) {
+            list_remove(link);
+            list_append(&e->done, link);
+        }
+    }
+    if (list_empty(&e->waiting))
+        uv_timer_stop(timer);
+    pthread_mutex_unlock(&e->lock);
+    finish_jobs(&e->wake_loop);
+}
+
+static void on_handle_closed(uv_handle_t *handle)
 {
     executor *e = handle->data;
+    handle->data = NULL;
+    if (e->sweeper.data || e->wake_loop.data)
+        return;
     pthread_cond_destroy(&e->wake_thread);
     pthread_mutex_destroy(&e->lock);
     free(e);
+}
+
+static void close_handles(executor *e)
+{
+    uv_close((uv_handle_t *)&e->sweeper, on_handle_closed);
+    uv_close((uv_handle_t *)&e->wake_loop, on_handle_closed);
 }
 
 executor *executor_start(uv_loop_t *loop, attn_backend *backend, fault *why)
@@ -85,7 +123,8 @@ executor *executor_start(uv_loop_t *loop, attn_backend *backend, fault *why)
         free(e);
         return NULL;
     }
-    e->wake_loop.data = e;
+    uv_timer_init(loop, &e->sweeper);
+    e->wake_loop.data = e->sweeper.data = e;
     e->backend = backend;
     list_init(&e->waiting);
     list_init(&e->done);
@@ -95,7 +134,7 @@ executor *executor_start(uv_loop_t *loop, attn_backend *backend, fault *why)
     errno = pthread_create(&e->thread, NULL, execute, e);
     if (errno) {
         fault_set_errno(why, FAULT_RESOURCE_EXHAUSTED, "cannot start the executor");
-        uv_close((uv_handle_t *)&e->wake_loop, free_executor);
+        close_handles(e);
         return NULL;
     }
     return e;
@@ -103,7 +142,8 @@ executor *executor_start(uv_loop_t *loop, attn_backend *backend, fault *why)
 
 void executor_submit(executor *e, job *work)
 {
-    e->load++;
+    if (++e->load > 1 && !uv_is_active((uv_handle_t *)&e->sweeper))
+        uv_timer_start(&e->sweeper, sweep, SWEEP_MS, SWEEP_MS);
     pthread_mutex_lock(&e->lock);
     list_append(&e->waiting, &work->link);
     pthread_mutex_unlock(&e->lock);
@@ -122,5 +162,5 @@ void executor_stop(executor *e)
     pthread_cond_signal(&e->wake_thread);
     pthread_mutex_unlock(&e->lock);
     pthread_join(e->thread, NULL);
-    uv_close((uv_handle_t *)&e->wake_loop, free_executor);
+    close_handles(e);
 }

@@ -1,16 +1,18 @@
-// The executor: the thread that runs one back end's jobs, in order, away from the loop.
+// The executor: the thread that runs one back end's jobs, in order, away from the loop. A job that
+// is cancelled or late leaves the queue without waiting for its turn.
 #pragma once
 
 #include <uv.h>
 
-#include "attn/backend.h"
+#include "attn/cache/step.h"
 #include "base/list.h"
 
 // From submission until `finished` is called, the loop may only set stop.cancelled.
 typedef struct job {
     attn_batch batch;
-    // An append always runs, even past a deadline: later jobs count on the keys being there.
     bool append, forward, backward;
+    kv_step *step; // that the batch is a layer of, or NULL
+    int64_t layer;
     attn_stop stop;
     fault result; // FAULT_NONE on success
     attn_report report;

@@ -1,8 +1,10 @@
 #include "server/log.h"
 
+#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 const char *const log_level_names[LOG_LEVELS] = {"error", "warning", "info", "debug"};
 
@@ -15,7 +17,8 @@ void log_set_level(log_level level)
 
 void log_event(log_level level, const char *format, ...)
 {
-    if (level > threshold)
+    // A pipe that no one reads must not stop the daemon. If it has any room, a line fits.
+    if (level > threshold || poll(&(struct pollfd){STDERR_FILENO, POLLOUT}, 1, 0) == 0)
         return;
     char text[600];
     va_list arguments;

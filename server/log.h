@@ -1,4 +1,4 @@
-// The daemon's log: one line per event on standard error.
+// The daemon's log: one line per event on standard error. Lines are dropped if that is full.
 #pragma once
 
 typedef enum { LOG_ERROR, LOG_WARNING, LOG_INFO, LOG_DEBUG, LOG_LEVELS } log_level;

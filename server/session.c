@@ -10,39 +10,32 @@
 #define MAX_JOBS 64
 #define MAX_JOB_BYTES (256 * MIB)
 
-typedef struct {
-    command *handle;
-    // It frees or publishes pages, so it waits for the jobs that may be writing them.
-    bool after_jobs;
-} command_row;
-
 #define BODY(name) ATTND__REQUEST__BODY_##name
 
-static const command_row commands[] = {
-    [BODY(HELLO)] = {command_hello},
-    [BODY(GET_STATUS)] = {command_get_status},
-    [BODY(CANCEL)] = {command_cancel},
-    [BODY(ADD_REGION)] = {command_add_region},
-    [BODY(DROP_REGION)] = {command_drop_region},
-    [BODY(FORWARD)] = {command_forward},
-    [BODY(BACKWARD)] = {command_backward},
-    [BODY(OPEN_CACHE)] = {command_open_cache},
-    [BODY(GET_CACHE_STATS)] = {command_get_cache_stats},
-    [BODY(DROP_CACHE)] = {command_drop_cache},
-    [BODY(OPEN_SEQUENCE)] = {command_open_sequence},
-    [BODY(GET_SEQUENCE)] = {command_get_sequence},
-    [BODY(TRUNCATE_SEQUENCE)] = {command_truncate_sequence},
-    [BODY(CLOSE_SEQUENCE)] = {command_close_sequence},
-    [BODY(BEGIN_STEP)] = {command_begin_step},
-    [BODY(RUN_LAYER)] = {command_run_layer},
-    [BODY(COMMIT_STEP)] = {command_commit_step, .after_jobs = true},
-    [BODY(ABORT_STEP)] = {command_abort_step, .after_jobs = true},
+static command *const commands[] = {
+    [BODY(HELLO)] = command_hello,
+    [BODY(GET_STATUS)] = command_get_status,
+    [BODY(CANCEL)] = command_cancel,
+    [BODY(ADD_REGION)] = command_add_region,
+    [BODY(DROP_REGION)] = command_drop_region,
+    [BODY(FORWARD)] = command_forward,
+    [BODY(BACKWARD)] = command_backward,
+    [BODY(OPEN_CACHE)] = command_open_cache,
+    [BODY(GET_CACHE_STATS)] = command_get_cache_stats,
+    [BODY(DROP_CACHE)] = command_drop_cache,
+    [BODY(OPEN_SEQUENCE)] = command_open_sequence,
+    [BODY(GET_SEQUENCE)] = command_get_sequence,
+    [BODY(TRUNCATE_SEQUENCE)] = command_truncate_sequence,
+    [BODY(CLOSE_SEQUENCE)] = command_close_sequence,
+    [BODY(BEGIN_STEP)] = command_begin_step,
+    [BODY(RUN_LAYER)] = command_run_layer,
+    [BODY(COMMIT_STEP)] = command_commit_step,
+    [BODY(ABORT_STEP)] = command_abort_step,
 };
 
-static command_row row_of(const Attnd__Request *message)
+static command *command_for(const Attnd__Request *message)
 {
-    return (int64_t)message->body_case < COUNT_OF(commands) ? commands[message->body_case]
-                                                            : (command_row){0};
+    return (int64_t)message->body_case < COUNT_OF(commands) ? commands[message->body_case] : NULL;
 }
 
 void service_init(service *shared, attn_backend *backend, executor *runner, int64_t kv_memory,
@@ -82,8 +75,12 @@ bool session_must_wait(const session *client, const Attnd__Request *message)
 {
     if (client->job_count == 0 || message->body_case == BODY(CANCEL))
         return false;
-    return row_of(message).after_jobs || client->job_count >= MAX_JOBS ||
-           client->job_bytes >= MAX_JOB_BYTES;
+    // These free or publish pages that the step's jobs may be writing.
+    if (message->body_case == BODY(COMMIT_STEP))
+        return step_has_jobs(client, message->commit_step->step);
+    if (message->body_case == BODY(ABORT_STEP))
+        return step_has_jobs(client, message->abort_step->step);
+    return client->job_count >= MAX_JOBS || client->job_bytes >= MAX_JOB_BYTES;
 }
 
 // What every request passes before its handler.
@@ -97,7 +94,7 @@ static bool admit(const session *client, const request *asked, fault *why)
         return FAIL(why, FAULT_PROTOCOL, "Hello must be the first request, and come only once");
     if (!is_hello && !decode_check_known(&message->base, why))
         return false;
-    if (!row_of(message).handle)
+    if (!command_for(message))
         return INVALID(why, "the request has no body");
     if (asked->deadline_ns != NO_DEADLINE && clock_now_ns() >= asked->deadline_ns)
         return FAIL(why, FAULT_DEADLINE_EXCEEDED, "the deadline passed before the request's turn");
@@ -108,7 +105,7 @@ void session_handle(session *client, const request *asked)
 {
     client->service->requests++;
     fault why;
-    if (!admit(client, asked, &why) || !row_of(asked->message).handle(client, asked, &why))
+    if (!admit(client, asked, &why) || !command_for(asked->message)(client, asked, &why))
         session_refuse(client, asked->message->id, &why);
 }
 

@@ -44,7 +44,7 @@ struct session {
     bool greeted;
     id_map regions, sequences, steps;
     list jobs;
-    int64_t job_count, job_bytes; // the bytes of their payloads
+    int64_t job_count, job_bytes; // the memory that they hold
 };
 
 typedef struct {

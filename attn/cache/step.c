@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 
+// Taking pages is quick, but it holds up whoever does the bookkeeping.
+#define MAX_STEP_PAGES ((int64_t)1 << 22)
+
 struct kv_step {
     kv_cache *cache;
     bool appended[KV_MAX_LAYERS];
@@ -52,11 +55,11 @@ static bool enlist(kv_step *step, kv_step_entry entry, fault *why)
 static bool reserve(kv_step *step, fault *why)
 {
     const kv_cache *cache = step->cache;
-    int64_t more[KV_MAX_LAYERS];  // by group, the pages to take
-    int64_t total[KV_MAX_LAYERS]; // and those that the sequences then hold
+    int64_t more[KV_MAX_LAYERS] = {0};  // by group, the pages to take
+    int64_t total[KV_MAX_LAYERS] = {0}; // and those that the sequences then hold
     int64_t needed = 0;
     for (int64_t group = 0; group < cache->group_count; group++) {
-        more[group] = total[group] = 0;
+
         for (int64_t i = 0; i < step->count; i++) {
             const kv_step_entry *entry = &step->entries[i];
             more[group] += kv_sequence_pages_short(entry->sequence, group, length_after(entry));
@@ -67,6 +70,10 @@ static bool reserve(kv_step *step, fault *why)
     }
 
     if (kv_cache_has_room(cache, more, false)) {
+        if (needed > MAX_STEP_PAGES)
+            return FAIL(why, FAULT_RESOURCE_EXHAUSTED,
+                        "the step needs %ld pages; one step can take at most %ld", needed,
+                        MAX_STEP_PAGES);
         int64_t done = 0;
         while (done < step->count && kv_sequence_reserve(step->entries[done].sequence,
                                                          length_after(&step->entries[done]), why))
@@ -126,8 +133,7 @@ static bool check_new_keys(const kv_step *step, const attn_kv_shape *kv, const a
                              (int64_t[]){step->tokens, kv->heads, kv->v_head_dim}, like, why);
 }
 
-static bool check_call(const kv_step *step, int64_t layer, const attn_call *call, attn_batch *batch,
-                       fault *why)
+static bool check_call(const kv_step *step, const attn_call *call, attn_batch *batch, fault *why)
 {
     bool appends = call->k || call->v;
     bool attends = call->q || call->out;
@@ -143,13 +149,9 @@ static bool check_call(const kv_step *step, int64_t layer, const attn_call *call
 
     if (!attn_check_queries(batch, call, 3, why))
         return false;
-    if (call->q->shape[0] != step->tokens)
-        return INVALID(why, "q has %ld rows, but the step has %ld tokens", call->q->shape[0],
-                       step->tokens);
-    // Its slots would hold whatever the pages' last owner left there.
-    return appends || step->appended[layer] ||
-           INVALID(why, "layer %ld has no keys for this step yet; pass k and v, or append first",
-                   layer);
+    return call->q->shape[0] == step->tokens ||
+           INVALID(why, "q has %ld rows, but the step has %ld tokens", call->q->shape[0],
+                   step->tokens);
 }
 
 bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, attn_batch *batch,
@@ -165,13 +167,12 @@ bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, at
     batch->kv = cache->groups[group].kv;
     batch->page_size = cache->config.page_size;
     batch->layer_offset = cache->layers[layer].offset;
-    if (!check_call(step, layer, call, batch, why))
+    if (!check_call(step, call, batch, why))
         return false;
     if (cache->groups[group].window)
         batch->options.left = min64(batch->options.left, cache->groups[group].window - 1);
 
-    batch->sequences = allocate(step->count, sizeof *batch->sequences, "a batch", why);
-    if (!batch->sequences)
+    if (!attn_batch_make_room(batch, step->count, why))
         return false;
     for (int64_t row = 0; batch->count < step->count; batch->count++) {
         const kv_step_entry *entry = &step->entries[batch->count];
@@ -187,9 +188,16 @@ bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, at
     return !call->q || attn_batch_finish(batch, call, step->count, why);
 }
 
-void kv_step_mark_appended(kv_step *step, int64_t layer)
+void kv_step_set_appended(kv_step *step, int64_t layer, bool appended)
 {
-    step->appended[layer] = true;
+    step->appended[layer] = appended;
+}
+
+bool kv_step_check_appended(const kv_step *step, int64_t layer, fault *why)
+{
+    return step->appended[layer] ||
+           INVALID(why, "layer %ld has no keys for this step yet; pass k and v, or append first",
+                   layer);
 }
 
 bool kv_step_commit(kv_step *step, fault *why)

@@ -23,8 +23,11 @@ kv_step *kv_step_begin(kv_cache *cache, const kv_step_entry *entries, int64_t co
 bool kv_step_batch(const kv_step *step, int64_t layer, const attn_call *call, attn_batch *batch,
                    fault *why);
 
-// Records that an append of this layer will run before any later batch of the step does.
-void kv_step_mark_appended(kv_step *step, int64_t layer);
+// Which layers hold the step's keys. Only whoever runs its batches knows, so these two are theirs,
+// on any thread. A layer must pass the check before it is attended to: its slots would otherwise
+// hold whatever the pages' last owner left there.
+void kv_step_set_appended(kv_step *step, int64_t layer, bool appended);
+bool kv_step_check_appended(const kv_step *step, int64_t layer, fault *why);
 
 // Either ends the step and frees it, and none of its batches may still be running. A commit is
 // refused, leaving the step open, until every layer has been appended.

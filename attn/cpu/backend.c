@@ -74,6 +74,7 @@ static int width_for(const cpu_backend *cpu, double shares)
 
 typedef struct {
     const attn_batch *batch;
+    const attn_stop *stop;
     atomic_long next;
 } append_job;
 
@@ -90,7 +91,7 @@ static void append_tickets(void *context, int worker)
         const attn_sequence *sequence = &batch->sequences[i];
         int64_t lead = sequence->position % BLOCK_KEYS;
         int64_t end = first + ceil_div(lead + sequence->queries, BLOCK_KEYS) * heads;
-        while (ticket < end) {
+        while (ticket < end && !attn_stop_reason(job->stop)) {
             int64_t token = (ticket - first) / heads * BLOCK_KEYS - lead;
             cpu_append_tokens(batch, sequence, ticket % heads,
                               attn_span_clip((attn_span){token, token + BLOCK_KEYS},
@@ -101,16 +102,18 @@ static void append_tickets(void *context, int worker)
     }
 }
 
-static void append(attn_backend *backend, const attn_batch *batch)
+static bool append(attn_backend *backend, const attn_batch *batch, const attn_stop *stop,
+                   fault *why)
 {
     cpu_backend *cpu = (cpu_backend *)backend;
     int64_t tokens = 0;
     for (int64_t i = 0; i < batch->count; i++)
         tokens += batch->sequences[i].queries;
     int64_t elements = tokens * batch->kv.heads * (batch->kv.head_dim + batch->kv.v_head_dim);
-    append_job job = {.batch = batch};
+    append_job job = {.batch = batch, .stop = stop};
     cpu_team_run(cpu->team, width_for(cpu, (double)elements / MIN_APPEND_ELEMENTS_PER_WORKER),
                  append_tickets, &job);
+    return attn_stop_check(stop, why);
 }
 
 typedef struct {

@@ -80,7 +80,7 @@ static void grow(kv_sequence *sequence, int64_t tokens)
     kv_step *step;
     assert_succeeds(step = begin(sequence, tokens, &why));
     for (int64_t layer = 0; layer < sequence->cache->config.layer_count; layer++)
-        kv_step_mark_appended(step, layer);
+        kv_step_set_appended(step, layer, true);
     assert_succeeds(kv_step_commit(step, &why));
 }
 
@@ -203,7 +203,7 @@ static void only_a_complete_commit_changes_a_sequence(void **state)
     assert_int_equal(pages_used(cache), 7);
     assert_refused(begin(sequence, 1, &why), FAULT_INVALID_ARGUMENT, "already in an open step");
     assert_refused(kv_sequence_truncate(sequence, 0, &why), FAULT_INVALID_ARGUMENT, "open step");
-    kv_step_mark_appended(step, 0);
+    kv_step_set_appended(step, 0, true);
     assert_refused(kv_step_commit(step, &why), FAULT_INVALID_ARGUMENT, "layer 1 of 2");
     kv_step_abort(step);
     assert_int_equal(sequence->length, 5);
@@ -227,7 +227,7 @@ static void a_sequence_closed_during_a_step_keeps_its_pages_until_the_end(void *
     assert_succeeds(step = kv_step_begin(cache, entries, 2, &why));
     kv_sequence_close(entries[0].sequence);
     assert_int_equal(pages_used(cache), 5);
-    kv_step_mark_appended(step, 0);
+    kv_step_set_appended(step, 0, true);
     assert_succeeds(kv_step_commit(step, &why));
     assert_int_equal(pages_used(cache), 3);
     close_all(entries[1].sequence);
@@ -254,6 +254,17 @@ static void a_window_keeps_memory_flat_and_can_roll_back_by_its_margin(void **st
     assert_succeeds(kv_sequence_truncate(sequence, 0, &why));
     grow(sequence, 2);
     assert_int_equal(pages_used(cache), 2 + 2);
+    close_all(sequence);
+}
+
+static void one_step_takes_a_bounded_number_of_pages(void **state)
+{
+    (void)state;
+    bank b;
+    bank_open(&b, 1, 1 << 23);
+    kv_sequence *sequence = open_sequence(open_cache(&b, (kv_config){.page_size = 1}));
+    assert_refused(begin(sequence, (1 << 22) + 1, &why), FAULT_RESOURCE_EXHAUSTED,
+                   "at most 4194304");
     close_all(sequence);
 }
 
@@ -286,6 +297,7 @@ int main(void)
         cmocka_unit_test(only_a_complete_commit_changes_a_sequence),
         cmocka_unit_test(a_sequence_closed_during_a_step_keeps_its_pages_until_the_end),
         cmocka_unit_test(a_window_keeps_memory_flat_and_can_roll_back_by_its_margin),
+        cmocka_unit_test(one_step_takes_a_bounded_number_of_pages),
         cmocka_unit_test(page_sizes_are_the_powers_of_two_up_to_256),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

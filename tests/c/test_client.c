@@ -320,9 +320,12 @@ static void a_client_that_leaves_mid_job_gives_everything_back(void **state)
     require(memory);
     memory[0] = 7;
     attnd_attention attention = endless_attention(memory);
-    attnd_call *calls[2];
+    attnd_call *calls[3];
     assert_ok(forward(client, &attention, &calls[0]));
-    // The abort waits for the job, so the daemon has stopped reading when the client leaves.
+    // The abort waits for this append, so the daemon has stopped reading when the client leaves.
+    attnd_attention append = ATTND_ATTENTION_INIT;
+    append.k = append.v = (attnd_tensor){memory, ATTND_FLOAT32, 3, {64, 2, 24}};
+    assert_ok(attnd_step_layer(client, step, 0, &append, &calls[2]));
     assert_ok(attnd_step_abort(client, step, &calls[1]));
     pthread_t waiter;
     assert_int_equal(pthread_create(&waiter, NULL, wait_for, calls[0]), 0);
@@ -333,8 +336,8 @@ static void a_client_that_leaves_mid_job_gives_everything_back(void **state)
     void *failed;
     pthread_join(waiter, &failed);
     assert_non_null(failed);
-    attnd_call_free(calls[0]);
-    attnd_call_free(calls[1]);
+    for (int i = 0; i < COUNT_OF(calls); i++)
+        attnd_call_free(calls[i]);
     assert_fails(forward(client, &attention, NULL), ATTND_UNAVAILABLE, "closed");
     attnd_close(client);
     assert_true(memory[0] == 7);

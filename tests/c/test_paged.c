@@ -52,8 +52,9 @@ static void run_layer(const rig *r, kv_step *step, int64_t layer, const attn_cal
     attn_batch batch;
     assert_succeeds(kv_step_batch(step, layer, call, &batch, &why));
     if (call->k) {
-        r->backend->append(r->backend, &batch);
-        kv_step_mark_appended(step, layer);
+        assert_succeeds(
+            r->backend->append(r->backend, &batch, &(attn_stop){.deadline_ns = NO_DEADLINE}, &why));
+        kv_step_set_appended(step, layer, true);
     }
     if (call->q)
         run_forward(r->backend, &batch);
@@ -237,10 +238,8 @@ static void a_layer_cannot_be_read_before_it_is_appended(void **state)
     assert_succeeds(step = kv_step_begin(r.cache, &entry, 1, &why));
     problem p;
     problem_create(&p, &r.cache->groups[0].kv, 1, 8, 8, CONTIGUOUS);
-    attn_call read_only = p.call;
-    read_only.k = read_only.v = NULL;
     attn_batch batch;
-    assert_refused(kv_step_batch(step, 0, &read_only, &batch, &why), FAULT_INVALID_ARGUMENT,
+    assert_refused(kv_step_check_appended(step, 0, &why), FAULT_INVALID_ARGUMENT,
                    "no keys for this step");
     assert_refused(kv_step_batch(step, 1, &p.call, &batch, &why), FAULT_INVALID_ARGUMENT,
                    "layer is 1");

@@ -1,12 +1,14 @@
 """Pipelined requests, deadlines, cancelling, and a client that does not read."""
 
 import select
+import subprocess
 import threading
 import time
+from subprocess import PIPE
 
 import pytest
 
-from daemons import eventually, memory_bytes, needs_plain_allocator
+from daemons import ATTND, eventually, memory_bytes, needs_plain_allocator
 from wire import MEAN, MEAN_INPUTS, Wire, assert_error, endless, floats, frame, mean_of_two, pb
 
 
@@ -93,15 +95,95 @@ def test_a_deadline_stops_a_running_job(wire):
 
 
 def test_a_commit_that_waits_past_its_deadline_leaves_the_step_open(wire):
-    send_decode(wire, open_sequence(wire), 5)
-    assert not any(wire.receive().HasField("error") for _ in range(2))
+    cache = open_sequence(wire)
     job = wire.send(MEAN_INPUTS, forward=endless(), timeout_us=500_000)
-    wire.send(commit_step={"step": 1}, timeout_us=1)
-    assert wire.receive().id == job
+    layer = send_decode(wire, cache, 5)
+    wire.send(commit_step={"step": 1}, timeout_us=1000)
+    assert [wire.receive().id for _ in range(3)] == [layer - 1, job, layer]
     assert_error(wire.receive(), "DEADLINE_EXCEEDED", "before the request's turn")
     assert wire.do(get_sequence={"sequence": 1}).sequence.length == 0
     wire.do(commit_step={"step": 1})
     assert wire.do(get_sequence={"sequence": 1}).sequence.length == 1
+
+
+def test_a_commit_waits_for_no_job_but_its_own_steps(wire):
+    send_decode(wire, open_sequence(wire), 5)
+    assert not any(wire.receive().HasField("error") for _ in range(2))
+    wire.send(MEAN_INPUTS, forward=endless())
+    wire.do(commit_step={"step": 1})
+    assert wire.do(get_sequence={"sequence": 1}).sequence.length == 1
+
+
+def test_a_queued_job_is_cancelled_or_late_without_waiting_for_its_turn(daemon, wire):
+    with Wire(daemon.unix) as other:
+        other.send(MEAN_INPUTS, forward=endless())
+        eventually(lambda: daemon.device()["jobs"] == 1)
+        late = wire.ask(MEAN_INPUTS, forward=mean_of_two(), timeout_us=30_000)
+        assert late.error.code == pb.Error.DEADLINE_EXCEEDED
+
+        layer = send_decode(wire, open_sequence(wire), 5)
+        assert not wire.receive().HasField("error")
+        wire.do(cancel={"request": layer})
+        assert wire.receive().error.code == pb.Error.CANCELLED
+        assert_error(wire.ask(commit_step={"step": 1}), "INVALID_ARGUMENT", "has no keys")
+        wire.do(abort_step={"step": 1})
+
+
+def test_a_dead_clients_pages_do_not_wait_for_anothers_job(daemon, wire):
+    wire.send(MEAN_INPUTS, forward=endless())
+    eventually(lambda: daemon.device()["jobs"] == 1)
+    with Wire(daemon.unix) as doomed:
+        send_decode(doomed, open_sequence(doomed), 5)
+        eventually(lambda: daemon.device()["jobs"] == 2)
+        assert daemon.device()["kv_bytes_taken"] > 0
+    eventually(lambda: daemon.device()["kv_bytes_taken"] == 0)
+
+
+def test_small_requests_for_huge_batches_are_queued_one_at_a_time(daemon, wire):
+    wire.send(MEAN_INPUTS, forward=endless())
+    forward = mean_of_two()
+    for name in ("q", "k", "v", "out"):
+        getattr(forward.attention, name).shape[:2] = 1 << 19, 0
+    for _ in range(4):
+        wire.send(MEAN_INPUTS, forward=forward)
+    eventually(lambda: daemon.device()["jobs"] >= 2)
+    time.sleep(0.3)
+    assert daemon.device()["jobs"] == 2
+
+
+def test_a_long_pipeline_lets_other_clients_in(daemon):
+    layers = [{"kv_heads": 1, "head_dim": 1, "v_head_dim": 1, "window": n} for n in range(1024)]
+    with Wire(daemon.unix) as greedy, Wire(daemon.unix) as other:
+        for name in range(64):  # a status now takes milliseconds
+            greedy.do(open_cache={"name": str(name), "dtype": 1, "page_size": 1, "layers": layers})
+        before = other.do(get_status={}).status.requests
+        greedy.socket.sendall(frame(pb.Request(id=9, get_status={})) * 60)
+        greedy.receive()
+        assert other.do(get_status={}).status.requests < before + 60
+
+
+def test_a_stop_delivers_a_large_reply_whole_to_a_client_that_keeps_sending(daemon):
+    forward = mean_of_two()
+    forward.attention.reply_payload_bytes = 32 << 20
+    with Wire(daemon.tcp) as wire:
+        wire.send(MEAN_INPUTS, forward=forward)
+        wire.replies.peek(1)
+        daemon.process.terminate()
+        eventually(lambda: not daemon.path.exists())
+        wire.send(get_status={})
+        assert not wire.receive().HasField("error")
+        assert len(wire.payload) == 32 << 20
+
+
+def test_a_log_that_no_one_reads_does_not_stop_the_daemon(tmp_path):
+    address = f"unix:{tmp_path}/attnd.sock"
+    command = [ATTND, "serve", "--lifeline", "--log-level=debug", "--listen", address]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        process.stdout.readline()
+        with Wire(address) as wire:
+            for _ in range(2000):  # a line each, and more than a pipe holds
+                assert wire.ask(get_sequence={"sequence": 1}).HasField("error")
+            wire.assert_usable()
 
 
 def flood(wire, request):

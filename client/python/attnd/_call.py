@@ -164,13 +164,14 @@ def check_integers(name: str, tensor: Tensor, rank: int, shape: str) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise InvalidArgument(f"{name} is {kind}; it must be an int32 or int64 tensor")
+    check_tensor(name, tensor)
     if tensor.dim() != rank:
         raise InvalidArgument(f"{name} has shape {list(tensor.shape)}; it must be {shape}")
 
 
 def as_int64(tensor: Tensor) -> Tensor:
     """Numbers for a message, as an array that C can read."""
-    return tensor.to("cpu", torch.int64).contiguous()
+    return tensor.to(torch.int64).contiguous()
 
 
 def _number(name: str, value: Any) -> float:

@@ -31,6 +31,8 @@ def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         kind = "None" if value is None else f"a {type(value).__name__}"
         raise InvalidArgument(f"{name} is {kind}; it must be a torch.Tensor")
+    if not value.is_cpu:  # a single meta tensor would send an operator to its fake kernel
+        raise Unsupported(f"{name} is on {value.device}; attnd takes CPU tensors")
 
 
 def describe(name: str, tensor: Tensor | None) -> bytes:
@@ -38,8 +40,6 @@ def describe(name: str, tensor: Tensor | None) -> bytes:
     if tensor is None:
         return _ABSENT
     check_tensor(name, tensor)
-    if not tensor.is_cpu:
-        raise Unsupported(f"{name} is on {tensor.device}; attnd takes CPU tensors")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unsupported(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
     shape = tensor.shape
