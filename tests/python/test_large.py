@@ -30,7 +30,7 @@ def measured(start_daemon, use, capsys):
         done, samples = threading.Event(), []
 
         def sample():
-            while not done.wait(0.1):
+            while not done.wait(0.02):
                 samples.append(sum(map(proportional_bytes, (os.getpid(), daemon.process.pid))))
 
         sampler = threading.Thread(target=sample)
