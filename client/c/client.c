@@ -25,18 +25,24 @@ static void before_fork(void)
     heap_before_fork();
 }
 
-static void after_fork(void)
+static void unlock_clients(void)
 {
-    heap_after_fork();
     LIST_EACH (link, &clients)
         pthread_mutex_unlock(&CONTAINER_OF(link, attnd_client, link)->lock);
     pthread_mutex_unlock(&clients_lock);
 }
 
+static void after_fork_in_parent(void)
+{
+    heap_after_fork(false);
+    unlock_clients();
+}
+
 // The child must not speak on its parent's connections, nor keep them open past the parent's death.
 static void after_fork_in_child(void)
 {
-    after_fork();
+    heap_after_fork(true);
+    unlock_clients();
     for (list *link; (link = list_take(&clients));) {
         attnd_client *client = CONTAINER_OF(link, attnd_client, link);
         client->inherited = true;
@@ -49,7 +55,7 @@ static void after_fork_in_child(void)
 
 static void watch_forks(void)
 {
-    pthread_atfork(before_fork, after_fork, after_fork_in_child);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 // ---- Connecting ----

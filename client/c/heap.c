@@ -25,7 +25,8 @@ typedef struct {
     int64_t bytes, touched;
     list blocks; // free and used, by address
     int64_t used_blocks;
-    uint64_t forks; // when it was made
+    uint64_t generation; // of the process that made it
+    bool has_frozen;
     fault refusal;
 } heap_region;
 
@@ -33,13 +34,16 @@ struct heap_block {
     heap_region *region;
     list link, free_link;
     char *begin, *end;
-    int64_t references; // 0 if free
+    int64_t references; // 0 if free or frozen
+    uint64_t forks;     // when it was taken
+    bool frozen;        // released here, but another process may still hold it
 };
 
 // One lock for all heaps, since a block may be freed after its heap has gone.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static void *used_blocks; // a search tree, by address
-static uint64_t forks;
+static void *used_blocks;   // a search tree, by address
+static uint64_t forks;      // counted on both sides
+static uint64_t generation; // counted in the child only
 
 static int compare_ranges(const void *left, const void *right)
 {
@@ -60,15 +64,15 @@ static int64_t size_of(const heap_block *block)
     return block->end - block->begin;
 }
 
-// After a fork another process may hold tensors in a region, so neither side reuses any of it.
-static bool is_forked(const heap_region *region)
+// What looks free in an inherited region is the parent's to use.
+static bool is_ours(const heap_region *region)
 {
-    return region->forks != forks;
+    return region->heap && region->generation == generation;
 }
 
 static bool is_usable(const heap_region *region)
 {
-    return region->heap && !is_forked(region) && region->refusal.code == FAULT_NONE;
+    return is_ours(region) && region->refusal.code == FAULT_NONE;
 }
 
 static heap_block *create_block(heap_region *region, char *begin, int64_t bytes, list *before,
@@ -92,14 +96,27 @@ static void destroy_block(heap_block *block)
     free(block);
 }
 
-// It must be empty.
+// Gives the system back the pages that lie wholly in the block.
+static void discard_pages(const heap_block *block)
+{
+    int64_t page = sysconf(_SC_PAGESIZE);
+    char *memory = block->region->memory;
+    int64_t begin = round_up(block->begin - memory, page);
+    int64_t end = (block->end - memory) / page * page;
+    if (begin < end)
+        madvise(memory + begin, (size_t)(end - begin), MADV_REMOVE);
+}
+
+// It must have no block in use.
 static void destroy_region(heap_region *region)
 {
-    LIST_EACH (link, &region->blocks)
-        destroy_block(CONTAINER_OF(link, heap_block, link));
-    // The daemon's mapping would keep the pages until it hears the news.
-    if (region->heap && region->heap->shared && !is_forked(region))
-        madvise(region->memory, (size_t)region->bytes, MADV_REMOVE);
+    LIST_EACH (link, &region->blocks) {
+        heap_block *block = CONTAINER_OF(link, heap_block, link);
+        // A child's mapping would keep the pages, and the daemon's until it hears the news.
+        if (is_ours(region) && region->heap->shared && !block->frozen)
+            discard_pages(block);
+        destroy_block(block);
+    }
     munmap(region->memory, (size_t)region->bytes);
     region->memory = NULL;
     list_remove(&region->link);
@@ -148,7 +165,8 @@ static heap_block *grow(heap *h, int64_t bytes, fault *why)
     heap_region *region = allocate(1, sizeof *region, "a region", why);
     if (!region)
         return NULL;
-    *region = (heap_region){.heap = h, .id = ++h->last_id, .descriptor = -1, .forks = forks};
+    *region =
+        (heap_region){.heap = h, .id = ++h->last_id, .descriptor = -1, .generation = generation};
     region->bytes = round_up(max64(bytes, total / 4), MIN_REGION_BYTES);
     list_init(&region->blocks);
     list_init(&region->news_link);
@@ -197,18 +215,19 @@ static heap_block *take(heap *h, int64_t bytes, fault *why)
     }
     list_remove(&block->free_link);
     block->references = 1;
+    block->forks = forks;
     region->used_blocks++;
     region->touched = max64(region->touched, block->end - region->memory);
     return block;
 }
 
-// Absorbs the block at `link`, a neighbour's, if that is free.
+// Absorbs the block at `link`, a neighbour's, if both are free or both frozen.
 static void absorb(heap_block *block, list *link)
 {
     if (link == &block->region->blocks)
         return;
     heap_block *neighbour = CONTAINER_OF(link, heap_block, link);
-    if (neighbour->references > 0)
+    if (neighbour->references > 0 || neighbour->frozen != block->frozen)
         return;
     if (neighbour->begin < block->begin)
         block->begin = neighbour->begin;
@@ -232,14 +251,18 @@ static void release(heap_block *block)
     if (!block || --block->references > 0)
         return;
     tdelete(block, &used_blocks, compare_ranges);
+    heap_region *region = block->region;
+    // Private memory is copied at a fork, and a closed heap reuses nothing.
+    block->frozen = region->heap && region->heap->shared && block->forks != forks;
+    region->has_frozen |= block->frozen;
     absorb(block, block->link.previous);
     absorb(block, block->link.next);
 
-    heap_region *region = block->region;
-    if (is_usable(region))
+    if (is_usable(region) && !block->frozen)
         list_append(&region->heap->free_blocks, &block->free_link);
+    // Frozen pages go back to the system only when every process has unmapped their region.
     if (--region->used_blocks == 0 &&
-        (!is_usable(region) || idle_bytes(region->heap) > MAX_IDLE_BYTES))
+        (!is_usable(region) || region->has_frozen || idle_bytes(region->heap) > MAX_IDLE_BYTES))
         destroy_region(region);
 }
 
@@ -364,8 +387,9 @@ void heap_before_fork(void)
     pthread_mutex_lock(&lock);
 }
 
-void heap_after_fork(void)
+void heap_after_fork(bool in_child)
 {
     forks++;
+    generation += in_child;
     pthread_mutex_unlock(&lock);
 }

@@ -4,7 +4,9 @@
 // reference to each block it uses, so none is reused while the daemon may still be writing to it.
 // The heap does no I/O: it keeps a list of news, which the client passes on before each request.
 //
-// Every function is safe from any thread, and in a forked child.
+// Every function is safe from any thread, and in a forked child. A shared block that is in use at a
+// fork is frozen once released: neither process reuses or discards it, since the other may still
+// hold it. The free blocks stay the parent's.
 #pragma once
 
 #include "base/fault.h"
@@ -55,4 +57,4 @@ bool heap_refusal(const heap_block *block, fault *why);
 
 // For pthread_atfork.
 void heap_before_fork(void);
-void heap_after_fork(void);
+void heap_after_fork(bool in_child);

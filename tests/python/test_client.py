@@ -192,6 +192,44 @@ def test_either_side_of_a_fork_may_free_an_output_that_the_other_holds(any_clien
         keep_only("parent", 1)
 
 
+def test_outputs_kept_across_forks_pin_nothing_but_themselves(daemon, client):
+    kept = []
+    for n in range(10):
+        filled(0, 8 * MIB)
+        kept.append(filled(n, 1024))
+        with forked(kept.clear):
+            pass
+    assert all(out.eq(n).all() for n, out in enumerate(kept))
+    assert client.status()["regions"] == 1
+    assert memory_bytes(daemon.process.pid, "RssShmem") < 9 * MIB
+
+
+def test_a_child_that_frees_all_it_inherited_spares_what_its_parent_made_since(client):
+    inherited = [filled(1)]
+    made = FORK.Event()
+    with forked(lambda: (made.wait(PATIENCE), inherited.clear())):
+        later = filled(2)
+        made.set()
+    assert later.eq(2).all()
+    assert inherited[0].eq(1).all()
+
+
+def test_a_parent_drops_an_emptied_region_and_spares_what_its_child_holds(client):
+    outputs = [attnd.empty(size).fill_(size) for size in (5, 3000, 7)]
+    del outputs[1]  # a free block that shares a page with each neighbour
+    dropped = FORK.Event()
+
+    def child():
+        dropped.wait(PATIENCE)
+        assert all(out.eq(len(out)).all() for out in outputs)
+
+    with forked(child):
+        assert filled(9).eq(9).all()
+        outputs.clear()
+        assert client.status()["regions"] == 0
+        dropped.set()
+
+
 class Filled(Dataset):
     def __getitem__(self, index):
         return filled(index, 1024)
