@@ -164,6 +164,36 @@ def test_it_takes_its_share_of_the_machine_and_is_started_again_if_killed(start_
     assert second["devices"][0]["threads"] == 5
 
 
+CORES = sorted(os.sched_getaffinity(0))
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores")
+@pytest.mark.parametrize("given", [CORES, CORES[-1:]], ids=["all", "taskset"])
+def test_it_gets_the_cores_of_a_process_whose_main_thread_openmp_has_pinned(given):
+    script = """
+        before = os.sched_getaffinity(0)
+        report()
+        assert len(before) == 1 and os.sched_getaffinity(0) == before
+        report()
+        sys.stdin.read()
+    """
+    os.sched_setaffinity(0, given)
+    try:
+        with worker(script, OMP_PROC_BIND="true") as process:
+            next_report(process)
+            assert os.sched_getaffinity(next_report(process)["pid"]) == set(given)
+    finally:
+        os.sched_setaffinity(0, CORES)
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores")
+def test_it_warns_of_a_pinning_that_it_cannot_undo():
+    with worker("report()", GOMP_CPU_AFFINITY=f"{CORES[0]} {CORES[1]}") as process:
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert f"confines attnd's private daemon to cores {CORES[:1]}" in errors
+    assert process.returncode == 0
+
+
 def test_a_private_daemon_that_cannot_start_says_why():
     with worker("report()", ATTND_THREADS="many") as process:
         _, errors = process.communicate(timeout=PATIENCE)

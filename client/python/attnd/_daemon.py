@@ -1,9 +1,15 @@
 """A private daemon, for a process that is given no address."""
 
 import atexit
+import contextlib
+import ctypes
 import os
 import secrets
 import subprocess
+import warnings
+from collections.abc import Iterator
+
+import torch
 
 from attnd._errors import Unavailable
 from attnd._library import NATIVE
@@ -19,13 +25,14 @@ class PrivateDaemon:
         self.address = f"unix:@attnd-{os.getpid()}-{secrets.token_hex(8)}"
         self._owner = os.getpid()
         try:
-            self._process = subprocess.Popen(
-                [NATIVE / "attnd", "serve", "--lifeline", "--listen", self.address],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=_environment(),
-                start_new_session=True,  # Ctrl-C in a terminal is for the worker alone
-            )
+            with _unpinned():
+                self._process = subprocess.Popen(
+                    [NATIVE / "attnd", "serve", "--lifeline", "--listen", self.address],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    env=_environment(),
+                    start_new_session=True,  # Ctrl-C in a terminal is for the worker alone
+                )
         except OSError as error:
             raise Unavailable(f"cannot start a private daemon: {error}") from error
         atexit.register(self.stop)
@@ -54,6 +61,46 @@ class PrivateDaemon:
     def _let_go(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
+
+
+@contextlib.contextmanager
+def _unpinned() -> Iterator[None]:
+    """Lends this thread all of OpenMP's places, if that has pinned it to one, for a child's sake.
+
+    OpenMP draws its places from the cores that the process was started with.
+    """
+    own = os.sched_getaffinity(0)
+    places = _openmp_places()
+    cores = own.union(*places) if own in places else own
+    if cores != own and os.environ.get("GOMP_CPU_AFFINITY"):  # these places ignore taskset
+        warnings.warn(
+            f"GOMP_CPU_AFFINITY confines attnd's private daemon to cores {sorted(own)}; "
+            "use OMP_PLACES instead, or run `attnd serve` and set ATTND_ADDRESS",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        cores = own
+    if cores == own:
+        yield
+        return
+    try:
+        os.sched_setaffinity(0, cores)
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def _openmp_places() -> list[set[int]]:
+    """The sets of cores that torch's threads are bound to. There are none without binding."""
+    openmp = ctypes.CDLL(torch._C.__file__)  # a lookup searches its dependencies too
+    if not hasattr(openmp, "omp_get_num_places"):
+        return []
+    places = []
+    for place in range(openmp.omp_get_num_places()):
+        cores = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, cores)
+        places.append(set(cores))
+    return places
 
 
 def _environment() -> dict[str, str]:
