@@ -84,8 +84,27 @@ static int connect_to(const endpoint *where, double seconds)
     return descriptor;
 }
 
+// Any user can take an abstract name, or a file name in /tmp, and would be sent our tensors.
+static bool check_server(int descriptor, const char *address, fault *why)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    if (getsockopt(descriptor, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0)
+        return FAIL_ERRNO(why, FAULT_PERMISSION_DENIED, "cannot tell who serves %s", address);
+    return peer.uid == geteuid() || peer.uid == 0 ||
+           FAIL(why, FAULT_PERMISSION_DENIED,
+                "%s is served by user %u, who is neither this user (%u) nor root; to trust another "
+                "user's daemon, name the path of its socket",
+                address, peer.uid, geteuid());
+}
+
+// `address` may be NULL.
 static bool open_socket(attnd_client *client, const char *address, fault *why)
 {
+    const char *variable = getenv("ATTND_ADDRESS");
+    bool named = address || (variable && *variable);
+    address_text fallback = address_default();
+    address = address ? address : fallback.text;
     endpoints found;
     if (!address_resolve(address, &found, why))
         return false;
@@ -95,6 +114,13 @@ static bool open_socket(attnd_client *client, const char *address, fault *why)
     if (client->socket < 0)
         return FAIL_ERRNO(why, errno == EACCES ? FAULT_PERMISSION_DENIED : FAULT_UNAVAILABLE,
                           "cannot reach a daemon at %s", address);
+
+    // A path that the user names is trusted, since containers that share one may differ in user.
+    bool abstract = strncmp(address, "unix:@", strlen("unix:@")) == 0;
+    if ((abstract || !named) && !check_server(client->socket, address, why)) {
+        close(client->socket);
+        return false;
+    }
 
     client->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (client->wakeup < 0) {
@@ -172,9 +198,8 @@ attnd_code attnd_connect(const char *address, const attnd_options *options, attn
     if (async)
         *async = NULL;
     fault why;
-    address_text fallback = address_default();
     attnd_options defaults = ATTND_OPTIONS_INIT;
-    *client = create_client(address ? address : fallback.text, options ? options : &defaults, &why);
+    *client = create_client(address, options ? options : &defaults, &why);
     if (!*client)
         return report(&why);
     attnd_code code = greet(*client, async);

@@ -5,6 +5,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,7 +13,7 @@ import textwrap
 import pytest
 
 import attnd
-from daemons import PATIENCE
+from daemons import PATIENCE, run_attnd
 from workloads import attend_and_check
 
 PRELUDE = """
@@ -162,6 +163,65 @@ def test_it_takes_its_share_of_the_machine_and_is_started_again_if_killed(start_
     assert share["kv_bytes_limit"] == pytest.approx(whole["kv_bytes_limit"] / 2)
     assert second["pid"] != first["pid"]
     assert second["devices"][0]["threads"] == 5
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+STRANGER = 54321
+
+
+@contextlib.contextmanager
+def strangers_socket(address):
+    """Another user's listener, which never answers."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address.replace("unix:@", "\0").removeprefix("unix:"))
+        os.seteuid(STRANGER)
+        try:
+            listener.listen()  # this is when the kernel notes the user
+        finally:
+            os.seteuid(0)
+        listener.settimeout(PATIENCE)
+        yield listener
+
+
+def first_bytes(listener):
+    with listener.accept()[0] as connection:
+        return connection.recv(4)
+
+
+@needs_root
+def test_another_user_at_the_default_address_is_sent_nothing_unless_it_is_named(tmp_path):
+    address = f"unix:{tmp_path}/attnd.sock"
+    with strangers_socket(address) as listener:
+        refusal = run_attnd("status", XDG_RUNTIME_DIR=str(tmp_path)).stderr
+        assert f"{address} is served by user {STRANGER}" in refusal
+        assert first_bytes(listener) == b""
+
+        with pytest.raises(attnd.DeadlineExceeded):
+            attnd.connect(address, timeout=0.01)
+        assert first_bytes(listener) == b"ATND"
+
+
+@needs_root
+def test_another_user_at_a_dead_private_daemons_name_is_sent_nothing():
+    script = """
+        print(json.dumps(attnd.default_client().address))
+        report()
+        sys.stdin.readline()
+        try:
+            attnd.connect()
+        except attnd.PermissionDenied as error:
+            print(json.dumps(str(error)))
+        print(json.dumps(attnd.connect().address), flush=True)
+    """
+    with worker(script) as process:
+        address, pid = next_report(process), next_report(process)["pid"]
+        with ending(pid):
+            os.kill(pid, signal.SIGKILL)
+        with strangers_socket(address) as listener:
+            print(file=process.stdin, flush=True)
+            assert f"is served by user {STRANGER}" in next_report(process)
+            assert next_report(process) != address
+            assert first_bytes(listener) == b""
 
 
 CORES = sorted(os.sched_getaffinity(0))

@@ -96,7 +96,9 @@ typedef struct {
 
 /* `address` is "unix:PATH" or "tcp:HOST:PORT". NULL means where `attnd serve` listens by default,
  * which is $ATTND_ADDRESS if that is set. `options` may be NULL. If the function fails, *client is
- * NULL. With `async` only the handshake is left to wait for; close the client if that fails. */
+ * NULL. With `async` only the handshake is left to wait for; close the client if that fails.
+ * At an abstract socket ("unix:@NAME"), or a default address that $ATTND_ADDRESS did not choose,
+ * the daemon must be this user's or root's: else ATTND_PERMISSION_DENIED, with nothing sent. */
 ATTND_API attnd_code attnd_connect(const char *address, const attnd_options *options,
                                    attnd_client **client, attnd_call **async);
 

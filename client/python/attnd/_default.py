@@ -8,7 +8,7 @@ import threading
 
 from attnd._client import Client
 from attnd._daemon import PrivateDaemon
-from attnd._errors import InvalidArgument, Unavailable
+from attnd._errors import InvalidArgument, PermissionDenied, Unavailable
 
 _lock = threading.RLock()
 _chosen: Client | None = None
@@ -65,6 +65,9 @@ def _connect_privately(timeout: float | None) -> Client:
                 return Client(_private.address, timeout=timeout)
             except Unavailable:  # it was killed, or was our parent's and has ended with that
                 _private.stop()
+            except PermissionDenied:  # another user has taken its name: the next call starts anew
+                _private = None
+                raise
         _private = PrivateDaemon()
         return Client(_private.address, timeout=timeout)
 
