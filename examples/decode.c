@@ -56,7 +56,7 @@ static void add_tokens(attnd_client *client, attnd_id cache, attnd_id sequence, 
     fill(attention.v, length, 1);
 
     attnd_id step;
-    check(attnd_step_begin(client, cache, &sequence, &count, 1, &step, NULL));
+    check(attnd_step_begin(client, cache, &sequence, &count, 1, NULL, &step, NULL));
     for (int64_t layer = 0; layer < LAYERS; layer++)
         check(attnd_step_layer(client, step, layer, &attention, NULL));
     check(attnd_step_commit(client, step, NULL));
@@ -84,7 +84,7 @@ int main(int count, char **arguments)
     attnd_id cache;
     attnd_id sequence;
     check(attnd_cache_open(client, &config, &cache, NULL));
-    check(attnd_sequence_open(client, cache, &sequence, NULL));
+    check(attnd_sequence_open(client, cache, NULL, &sequence, NULL, NULL));
 
     add_tokens(client, cache, sequence, PROMPT);
     for (int i = 0; i < DECODED; i++)

@@ -37,7 +37,7 @@ static bool stage_outputs(attnd_call *call, const attnd_attention *from, Attnd__
 static bool stage_gradients(attnd_call *call, const attnd_attention *attention,
                             const attnd_gradients *from, Attnd__Backward *to, fault *why)
 {
-    return check_struct_size(from->size, sizeof *from, "attnd_gradients", why) &&
+    return check_struct_size(from->size, sizeof *from, "attnd_gradients.size", why) &&
            stage_input(call, &attention->saved, "saved", &to->attention->saved, why) &&
            stage_input(call, &from->dout, "dout", &to->dout, why) &&
            stage_input(call, &from->dlse, "dlse", &to->dlse, why) &&
@@ -68,7 +68,8 @@ static bool read_report(attnd_call *call, Attnd__Reply **reply, fault *why)
 {
     (void)why;
     attnd_report *to = call->result;
-    *to = (attnd_report){.found = (*reply)->body_case == ATTND__REPLY__BODY_NON_FINITE};
+    *to = (attnd_report){.size = sizeof *to,
+                         .found = (*reply)->body_case == ATTND__REPLY__BODY_NON_FINITE};
     if (!to->found)
         return true;
     const Attnd__NonFinite *from = (*reply)->non_finite;
@@ -82,6 +83,14 @@ static bool read_report(attnd_call *call, Attnd__Reply **reply, fault *why)
     return true;
 }
 
+static bool check_sizes(const attnd_attention *attention, fault *why)
+{
+    return check_struct_size(attention->size, sizeof *attention, "attnd_attention.size", why) &&
+           (!attention->report ||
+            check_struct_size(attention->report->size, sizeof *attention->report,
+                              "attnd_report.size", why));
+}
+
 // `wire` is the request's attention field, still to be filled in. A backward one has `gradients`.
 static attnd_code attend(attnd_client *client, Attnd__Request *request, Attnd__Attention *wire,
                          const attnd_attention *attention, const attnd_gradients *gradients,
@@ -91,8 +100,7 @@ static attnd_code attend(attnd_client *client, Attnd__Request *request, Attnd__A
     if (!call)
         return attnd_last_error()->code;
     fault why;
-    if (!check_struct_size(attention->size, sizeof *attention, "attnd_attention", &why) ||
-        !stage_inputs(call, attention, wire, &why) ||
+    if (!check_sizes(attention, &why) || !stage_inputs(call, attention, wire, &why) ||
         !(gradients ? stage_gradients(call, attention, gradients, request->backward, &why)
                     : stage_outputs(call, attention, wire, &why)) ||
         !staging_copy_in(&call->tensors, &client->heap, &why))
@@ -133,13 +141,16 @@ attnd_code attnd_forward_paged(attnd_client *client, const attnd_attention *atte
                                const int64_t *cu_seqlens_q, const attnd_pages *pages,
                                attnd_call **async)
 {
+    fault why;
+    if (!(pages || INVALID(&why, "pages is NULL")) ||
+        !check_struct_size(pages->size, sizeof *pages, "attnd_pages.size", &why))
+        return call_refuse(&why, async);
     Attnd__KeyPages keys = ATTND__KEY_PAGES__INIT;
     keys.n_table = pages->sequences * pages->width;
     keys.table = (int64_t *)pages->table;
     keys.n_begins = keys.n_ends = pages->sequences;
     keys.begins = (int64_t *)pages->begins;
     keys.ends = (int64_t *)pages->ends;
-    fault why;
     if (!check_array(keys.table, keys.n_table, "the page table", &why) ||
         !check_array(keys.begins, keys.n_begins, "begins", &why) ||
         !check_array(keys.ends, keys.n_ends, "ends", &why))

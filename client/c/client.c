@@ -134,7 +134,7 @@ static bool open_socket(attnd_client *client, const char *address, fault *why)
 
 static attnd_client *create_client(const char *address, const attnd_options *options, fault *why)
 {
-    if (!check_struct_size(options->size, sizeof *options, "attnd_options", why))
+    if (!check_struct_size(options->size, sizeof *options, "attnd_options.size", why))
         return NULL;
     if (!(options->timeout >= 0)) {
         fault_set(why, FAULT_INVALID_ARGUMENT, "timeout is %g; it must not be negative",

@@ -78,8 +78,8 @@ struct attnd_client {
 // Makes `why` the thread's last error, and returns its code.
 attnd_code report(const fault *why);
 
-// Checks the `size` of a struct from the caller.
-bool check_struct_size(size_t size, size_t expected, const char *type, fault *why);
+// Checks the size that the caller gives for a struct, in the named field.
+bool check_struct_size(size_t size, size_t expected, const char *field, fault *why);
 
 // Fails with the reason, if the connection has ended.
 bool client_check(attnd_client *client, fault *why);

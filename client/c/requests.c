@@ -90,7 +90,9 @@ attnd_code attnd_cache_open(attnd_client *client, const attnd_cache_config *conf
                             attnd_call **async)
 {
     fault why;
-    if (!check_struct_size(config->size, sizeof *config, "attnd_cache_config", &why))
+    if (!check_struct_size(config->size, sizeof *config, "attnd_cache_config.size", &why) ||
+        !check_struct_size(config->layer_size, sizeof *config->layers,
+                           "attnd_cache_config.layer_size", &why))
         return call_refuse(&why, async);
     int64_t count = config->layers ? (int64_t)config->layer_count : 0;
     Attnd__LayerShape *shapes = allocate(count, sizeof *shapes, "a request", &why);
@@ -142,7 +144,7 @@ attnd_code attnd_cache_get_stats(attnd_client *client, attnd_id cache, attnd_cac
                                  attnd_call **async)
 {
     fault why;
-    if (!check_struct_size(stats->size, sizeof *stats, "attnd_cache_stats", &why))
+    if (!check_struct_size(stats->size, sizeof *stats, "attnd_cache_stats.size", &why))
         return call_refuse(&why, async);
     Attnd__GetCacheStats get = ATTND__GET_CACHE_STATS__INIT;
     get.cache = cache;
@@ -159,22 +161,31 @@ attnd_code attnd_cache_drop(attnd_client *client, attnd_id cache, attnd_call **a
 
 // ---- Sequences ----
 
-attnd_code attnd_sequence_open(attnd_client *client, attnd_id cache, attnd_id *sequence,
-                               attnd_call **async)
-{
-    Attnd__OpenSequence open = ATTND__OPEN_SEQUENCE__INIT;
-    open.cache = cache;
-    open.sequence = *sequence = new_id();
-    return ask(client, REQUEST(open_sequence, OPEN_SEQUENCE, &open),
-               (handling){.undo = UNDO_CLOSE_SEQUENCE, .subject = *sequence}, async);
-}
-
 static bool read_length(attnd_call *call, Attnd__Reply **reply, fault *why)
 {
     if (!has_body(*reply, ATTND__REPLY__BODY_SEQUENCE, why))
         return false;
     *(int64_t *)call->result = (*reply)->sequence->length;
     return true;
+}
+
+attnd_code attnd_sequence_open(attnd_client *client, attnd_id cache,
+                               const attnd_sequence_options *options, attnd_id *sequence,
+                               int64_t *length, attnd_call **async)
+{
+    Attnd__OpenSequence open = ATTND__OPEN_SEQUENCE__INIT;
+    open.cache = cache;
+    open.sequence = *sequence = new_id();
+    fault why;
+    if (options &&
+        !check_struct_size(options->size, sizeof *options, "attnd_sequence_options.size", &why))
+        return call_refuse(&why, async);
+    return ask(client, REQUEST(open_sequence, OPEN_SEQUENCE, &open),
+               (handling){.read = length ? read_length : NULL,
+                          .result = length,
+                          .undo = UNDO_CLOSE_SEQUENCE,
+                          .subject = *sequence},
+               async);
 }
 
 attnd_code attnd_sequence_length(attnd_client *client, attnd_id sequence, int64_t *length,
@@ -207,10 +218,15 @@ attnd_code attnd_sequence_close(attnd_client *client, attnd_id sequence, attnd_c
 // ---- Steps ----
 
 attnd_code attnd_step_begin(attnd_client *client, attnd_id cache, const attnd_id *sequences,
-                            const int64_t *counts, size_t count, attnd_id *step, attnd_call **async)
+                            const int64_t *counts, size_t count, const attnd_step_options *options,
+                            attnd_id *step, attnd_call **async)
 {
     Attnd__BeginStep begin = ATTND__BEGIN_STEP__INIT;
     begin.step = *step = new_id();
+    fault why;
+    if (options &&
+        !check_struct_size(options->size, sizeof *options, "attnd_step_options.size", &why))
+        return call_refuse(&why, async);
     begin.cache = cache;
     begin.n_sequences = sequences ? count : 0;
     begin.sequences = (uint64_t *)sequences;

@@ -233,8 +233,9 @@ static void a_whole_step_can_be_sent_before_the_first_wait(void **state)
     int64_t length = 0;
     problem layers[2];
     attnd_call *calls[6];
-    assert_ok(attnd_sequence_open(client, cache, &sequence, &calls[0]));
-    assert_ok(attnd_step_begin(client, cache, &sequence, (int64_t[]){150}, 1, &step, &calls[1]));
+    assert_ok(attnd_sequence_open(client, cache, NULL, &sequence, NULL, &calls[0]));
+    assert_ok(
+        attnd_step_begin(client, cache, &sequence, (int64_t[]){150}, 1, NULL, &step, &calls[1]));
     for (int i = 0; i < 2; i++) {
         problem_create(&layers[i], &(attn_kv_shape){ATTN_F32, 2, 24, 24}, 4, 150, 150, SCRAMBLED);
         layers[i].call.causal = true;
@@ -251,7 +252,7 @@ static void a_whole_step_can_be_sent_before_the_first_wait(void **state)
     check_and_destroy(&layers[0]);
     check_and_destroy(&layers[1]);
 
-    assert_fails(attnd_step_begin(client, cache, &sequence, (int64_t[]){43}, 1, &step, NULL),
+    assert_fails(attnd_step_begin(client, cache, &sequence, (int64_t[]){43}, 1, NULL, &step, NULL),
                  ATTND_OUT_OF_PAGES, "needs 3 more pages");
     assert_int_equal(attnd_last_error()->pages_needed, 3);
     assert_ok(attnd_sequence_close(client, sequence, NULL));
@@ -269,8 +270,8 @@ static void a_call_that_is_given_up_is_undone(void **state)
     attnd_id sequence;
     attnd_id step;
     attnd_call *call;
-    assert_ok(attnd_sequence_open(client, cache, &sequence, NULL));
-    assert_ok(attnd_step_begin(client, cache, &sequence, (int64_t[]){99}, 1, &step, &call));
+    assert_ok(attnd_sequence_open(client, cache, NULL, &sequence, NULL, NULL));
+    assert_ok(attnd_step_begin(client, cache, &sequence, (int64_t[]){99}, 1, NULL, &step, &call));
     attnd_call_free(call);
     assert_int_equal(pages_used(client, cache), 0);
 
@@ -314,8 +315,8 @@ static void a_client_that_leaves_mid_job_gives_everything_back(void **state)
     attnd_id cache = open_cache(client, 0);
     attnd_id sequence;
     attnd_id step;
-    assert_ok(attnd_sequence_open(client, cache, &sequence, NULL));
-    assert_ok(attnd_step_begin(client, cache, &sequence, (int64_t[]){64}, 1, &step, NULL));
+    assert_ok(attnd_sequence_open(client, cache, NULL, &sequence, NULL, NULL));
+    assert_ok(attnd_step_begin(client, cache, &sequence, (int64_t[]){64}, 1, NULL, &step, NULL));
     float *memory = attnd_alloc(client, 2 * sizeof(float));
     require(memory);
     memory[0] = 7;
@@ -406,6 +407,69 @@ static void bad_arguments_are_named_and_the_client_goes_on(void **state)
     assert_null(client);
 }
 
+// The call succeeds with the size that the _INIT set, and is refused with a newer header's.
+#define assert_checks_size(field, call, name)                    \
+    do {                                                         \
+        (field) += 8;                                            \
+        assert_fails(call, ATTND_INVALID_ARGUMENT, name " is "); \
+        (field) -= 8;                                            \
+        assert_ok(call);                                         \
+    } while (0)
+
+static void the_structs_of_a_cache_carry_their_sizes(void **state)
+{
+    (void)state;
+    attnd_client *client = connect_within(0);
+    attnd_cache_config config = ATTND_CACHE_CONFIG_INIT;
+    config.name = "model";
+    config.layers = &(attnd_layer){1, 8, 8};
+    config.layer_count = 1;
+    attnd_id cache;
+    assert_checks_size(config.layer_size, attnd_cache_open(client, &config, &cache, NULL),
+                       "attnd_cache_config.layer_size");
+
+    attnd_sequence_options opening = ATTND_SEQUENCE_OPTIONS_INIT;
+    attnd_id sequence;
+    int64_t length = -1;
+    assert_checks_size(opening.size,
+                       attnd_sequence_open(client, cache, &opening, &sequence, &length, NULL),
+                       "attnd_sequence_options.size");
+    assert_int_equal(length, 0);
+
+    attnd_step_options beginning = ATTND_STEP_OPTIONS_INIT;
+    attnd_id step;
+    int64_t count = 1;
+    assert_checks_size(
+        beginning.size,
+        attnd_step_begin(client, cache, &sequence, &count, 1, &beginning, &step, NULL),
+        "attnd_step_options.size");
+    attnd_close(client);
+}
+
+static void pages_and_reports_carry_their_sizes(void **state)
+{
+    (void)state;
+    attnd_client *client = connect_within(0);
+    float value = 3;
+    float out = 0;
+    attnd_report findings = ATTND_REPORT_INIT;
+    attnd_attention attention = ATTND_ATTENTION_INIT;
+    attention.q = attention.k = attention.v = attention.out =
+        (attnd_tensor){&value, ATTND_FLOAT32, 4, {1, 1, 1, 1}, {1, 1, 1, 1}};
+    attention.out.data = &out;
+    attention.report = &findings;
+    attnd_pages pages = ATTND_PAGES_INIT;
+    pages.table = pages.begins = (int64_t[]){0};
+    pages.ends = (int64_t[]){1};
+    pages.sequences = pages.width = 1;
+    assert_checks_size(pages.size, attnd_forward_paged(client, &attention, NULL, &pages, NULL),
+                       "attnd_pages.size");
+    assert_checks_size(findings.size, attnd_forward_paged(client, &attention, NULL, &pages, NULL),
+                       "attnd_report.size");
+    assert_true(out == value && !findings.found);
+    attnd_close(client);
+}
+
 #define WITH_DAEMON(test) cmocka_unit_test_setup_teardown(test, start_daemon, stop_daemon)
 
 int main(void)
@@ -419,6 +483,8 @@ int main(void)
         WITH_DAEMON(a_client_that_leaves_mid_job_gives_everything_back),
         WITH_DAEMON(blocks_never_overlap_and_freed_ones_are_reused),
         WITH_DAEMON(bad_arguments_are_named_and_the_client_goes_on),
+        WITH_DAEMON(the_structs_of_a_cache_carry_their_sizes),
+        WITH_DAEMON(pages_and_reports_carry_their_sizes),
     };
     char unix_address[64];
     snprintf(unix_address, sizeof unix_address, "unix:@attnd-test-%d", getpid());

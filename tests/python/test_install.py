@@ -89,6 +89,10 @@ def test_the_header_serves_cpp(flags, tmp_path):
         attnd_attention attention = ATTND_ATTENTION_INIT;
         attnd_cache_config config = ATTND_CACHE_CONFIG_INIT;
         attnd_cache_stats stats = ATTND_CACHE_STATS_INIT;
+        attnd_pages pages = ATTND_PAGES_INIT;
+        attnd_report report = ATTND_REPORT_INIT;
+        attnd_sequence_options opening = ATTND_SEQUENCE_OPTIONS_INIT;
+        attnd_step_options beginning = ATTND_STEP_OPTIONS_INIT;
 
         int main() { std::puts(attnd_version()); }
     """)

@@ -20,6 +20,7 @@
  * Fork       A child drops the connections it inherits: their requests fail with ATTND_UNAVAILABLE.
  *
  * Structs    Those with a `size` may grow at the end. Start from their _INIT, which sets it.
+ *            A program keeps working, rebuilt or not, with a later library.
  */
 #ifndef ATTND_H
 #define ATTND_H
@@ -156,12 +157,18 @@ static inline attnd_tensor attnd_packed(void *data, attnd_dtype dtype, int64_t t
 
 /* The first output or gradient of a call that is not finite, and why. The call still succeeds. */
 typedef struct {
+    size_t size;
     bool found;
     bool overflow; /* `culprit` overflowed; else it is an input that was not finite already */
     int64_t sequence, head, row;
     char tensor[16], culprit[16];
     char message[400];
 } attnd_report;
+
+#define ATTND_REPORT_INIT                                       \
+    {                                                           \
+        sizeof(attnd_report), false, false, 0, 0, 0, "", "", "" \
+    }
 
 /* A score is scale * q.k, then softcapped, less ALiBi's term, plus the bias. */
 typedef struct {
@@ -215,10 +222,16 @@ ATTND_API attnd_code attnd_forward(attnd_client *client, const attnd_attention *
 /* Pages that the caller manages. The slots of the pages in row i of the table, laid end to end,
  * hold sequence i's keys from begins[i] up to ends[i]. Entries that hold no key may be anything. */
 typedef struct {
+    size_t size;
     const int64_t *table; /* [sequences, width] */
     const int64_t *begins, *ends;
     size_t sequences, width;
 } attnd_pages;
+
+#define ATTND_PAGES_INIT                            \
+    {                                               \
+        sizeof(attnd_pages), NULL, NULL, NULL, 0, 0 \
+    }
 
 /* Attention over such pages: k and v are [pages, page size, heads, dim], and are best kept in
  * attnd_alloc memory. `cu_seqlens_q` has sequences + 1 entries, or is NULL for a dense q. */
@@ -254,6 +267,7 @@ ATTND_API attnd_code attnd_backward(attnd_client *client, const attnd_attention 
 /* Names a cache, a sequence or a step. Never 0. */
 typedef uint64_t attnd_id;
 
+/* It may grow, by fields that default to 0: zero it, or use an initialiser. */
 typedef struct {
     int64_t kv_heads, head_dim, v_head_dim;
     int64_t window; /* a token attends to at most this many, itself included; 0 for no limit */
@@ -265,15 +279,17 @@ typedef struct {
     const char *fingerprint; /* of the model's weights; may be NULL */
     const attnd_layer *layers;
     size_t layer_count;
+    size_t layer_size; /* sizeof(attnd_layer), which the _INIT sets */
     attnd_dtype dtype;
     int64_t page_size;  /* tokens: a power of two from 1 to 256 */
     int64_t max_tokens; /* 0 leaves the limit to the daemon's budget */
     int64_t rollback;   /* tokens that can be truncated away in spite of a window */
 } attnd_cache_config;
 
-#define ATTND_CACHE_CONFIG_INIT                                                  \
-    {                                                                            \
-        sizeof(attnd_cache_config), NULL, NULL, NULL, 0, ATTND_FLOAT32, 16, 0, 0 \
+#define ATTND_CACHE_CONFIG_INIT                                                                  \
+    {                                                                                            \
+        sizeof(attnd_cache_config), NULL, NULL, NULL, 0, sizeof(attnd_layer), ATTND_FLOAT32, 16, \
+            0, 0                                                                                 \
     }
 
 typedef struct {
@@ -298,9 +314,20 @@ ATTND_API attnd_code attnd_cache_drop(attnd_client *client, attnd_id cache, attn
 
 /* ---- Sequences ---- */
 
-/* *sequence is set, and can be used, as soon as the function returns. */
-ATTND_API attnd_code attnd_sequence_open(attnd_client *client, attnd_id cache, attnd_id *sequence,
-                                         attnd_call **async);
+typedef struct {
+    size_t size;
+} attnd_sequence_options;
+
+#define ATTND_SEQUENCE_OPTIONS_INIT    \
+    {                                  \
+        sizeof(attnd_sequence_options) \
+    }
+
+/* *sequence is set, and can be used, as soon as the function returns. *length is a result: the
+ * tokens that the sequence starts with. `options` and `length` may be NULL. */
+ATTND_API attnd_code attnd_sequence_open(attnd_client *client, attnd_id cache,
+                                         const attnd_sequence_options *options, attnd_id *sequence,
+                                         int64_t *length, attnd_call **async);
 ATTND_API attnd_code attnd_sequence_length(attnd_client *client, attnd_id sequence, int64_t *length,
                                            attnd_call **async);
 ATTND_API attnd_code attnd_sequence_truncate(attnd_client *client, attnd_id sequence,
@@ -310,11 +337,21 @@ ATTND_API attnd_code attnd_sequence_close(attnd_client *client, attnd_id sequenc
 
 /* ---- Steps: transactions that add tokens to sequences ---- */
 
+typedef struct {
+    size_t size;
+} attnd_step_options;
+
+#define ATTND_STEP_OPTIONS_INIT    \
+    {                              \
+        sizeof(attnd_step_options) \
+    }
+
 /* Reserves pages for counts[i] more tokens of sequences[i]: all of them, or none.
- * *step is set, and can be used, as soon as the function returns. */
+ * *step is set, and can be used, as soon as the function returns. `options` may be NULL. */
 ATTND_API attnd_code attnd_step_begin(attnd_client *client, attnd_id cache,
                                       const attnd_id *sequences, const int64_t *counts,
-                                      size_t count, attnd_id *step, attnd_call **async);
+                                      size_t count, const attnd_step_options *options,
+                                      attnd_id *step, attnd_call **async);
 
 /* Appends k and v, if present, to one layer. Then, if q is present, attends to that layer's keys,
  * old and new. The tensors are packed in the order of the step's sequences. */

@@ -72,9 +72,11 @@ class Sequence:
         self._connection = cache._connection
         self._id = ctypes.c_uint64()
         self._open = True
+        length = ctypes.c_int64()
+        results = ctypes.byref(self._id), ctypes.byref(length)
+        lib.run(lib.sequence_open, self._connection.handle, cache._id, None, *results)
         # None while a change is under way, so that an interrupted one makes us ask the daemon.
-        self._length: int | None = 0
-        lib.run(lib.sequence_open, self._connection.handle, cache._id, ctypes.byref(self._id))
+        self._length: int | None = length.value
 
     @property
     def length(self) -> int:
@@ -145,6 +147,7 @@ class Step:
                 array("Q", (sequence._id.value for sequence in self._sequences)).tobytes(),
                 self._counts.tobytes(),
                 len(self._counts),
+                None,
                 ctypes.byref(self._id),
             )
         except BaseException:  # a traceback would keep the step, and its pages, from collection

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,8 +71,9 @@ class Client:
         config = lib.CacheConfig(
             name=lib.text("name", name),
             fingerprint=lib.text("fingerprint", fingerprint),
-            layers=array("q", (number for shape in shapes for number in shape)).tobytes(),
+            layers=(lib.Layer * layers)(*(lib.Layer(*shape) for shape in shapes)),
             layer_count=layers,
+            layer_size=ctypes.sizeof(lib.Layer),
             dtype=dtype_code("the cache", dtype),
             page_size=lib.int64("page_size", page_size),
             max_tokens=_limit("max_tokens", max_tokens),

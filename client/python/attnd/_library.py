@@ -19,12 +19,21 @@ _WAIT_MS = 50
 class _Sized(ctypes.Structure):
     """A struct that starts with its own size."""
 
-    def __init__(self, **fields: object) -> None:
-        super().__init__(size=ctypes.sizeof(self), **fields)
+    def __init__(self, *values: object, **fields: object) -> None:
+        super().__init__(ctypes.sizeof(self), *values, **fields)
 
 
 class Options(_Sized):
     _fields_ = (("size", c_size_t), ("timeout", c_double))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        ("kv_heads", c_int64),
+        ("head_dim", c_int64),
+        ("v_head_dim", c_int64),
+        ("window", c_int64),
+    )
 
 
 class CacheConfig(_Sized):
@@ -32,8 +41,9 @@ class CacheConfig(_Sized):
         ("size", c_size_t),
         ("name", c_char_p),
         ("fingerprint", c_char_p),
-        ("layers", c_char_p),
+        ("layers", ctypes.POINTER(Layer)),
         ("layer_count", c_size_t),
+        ("layer_size", c_size_t),
         ("dtype", c_int),
         ("page_size", c_int64),
         ("max_tokens", c_int64),
@@ -54,8 +64,9 @@ class CacheCounts(_Sized):
     )
 
 
-class Pages(ctypes.Structure):
+class Pages(_Sized):
     _fields_ = (
+        ("size", c_size_t),
         ("table", c_void_p),
         ("begins", c_void_p),
         ("ends", c_void_p),
@@ -64,10 +75,11 @@ class Pages(ctypes.Structure):
     )
 
 
-class Findings(ctypes.Structure):
+class Findings(_Sized):
     """attnd_report"""
 
     _fields_ = (
+        ("size", c_size_t),
         ("found", c_bool),
         ("overflow", c_bool),
         ("sequence", c_int64),
@@ -132,11 +144,13 @@ backward = _request("attnd_backward", c_void_p, c_void_p, c_void_p, c_void_p, c_
 cache_open = _request("attnd_cache_open", c_void_p, c_void_p)
 cache_get_stats = _request("attnd_cache_get_stats", c_uint64, c_void_p)
 cache_drop = _request("attnd_cache_drop", c_uint64)
-sequence_open = _request("attnd_sequence_open", c_uint64, c_void_p)
+sequence_open = _request("attnd_sequence_open", c_uint64, c_void_p, c_void_p, c_void_p)
 sequence_length = _request("attnd_sequence_length", c_uint64, c_void_p)
 sequence_truncate = _request("attnd_sequence_truncate", c_uint64, c_int64)
 sequence_close = _request("attnd_sequence_close", c_uint64)
-step_begin = _request("attnd_step_begin", c_uint64, c_void_p, c_void_p, c_size_t, c_void_p)
+step_begin = _request(
+    "attnd_step_begin", c_uint64, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p
+)
 step_layer = _request("attnd_step_layer", c_uint64, c_int64, c_void_p)
 step_commit = _request("attnd_step_commit", c_uint64)
 step_abort = _request("attnd_step_abort", c_uint64)
