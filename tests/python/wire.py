@@ -3,7 +3,6 @@
 import fcntl
 import itertools
 import os
-import runpy
 import socket
 import struct
 import subprocess
@@ -11,13 +10,26 @@ import tempfile
 from array import array
 from types import SimpleNamespace
 
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
+
 from daemons import PATIENCE, ROOT
 
-with tempfile.TemporaryDirectory() as folder:
-    subprocess.run(
-        ["protoc", f"--python_out={folder}", "attnd.proto"], cwd=ROOT / "proto", check=True
-    )
-    pb = SimpleNamespace(**runpy.run_path(f"{folder}/attnd_pb2.py"))
+
+def load_schema():
+    """What attnd_pb2 would hold. Protobuf refuses that module from a protoc older than 3.19."""
+    with tempfile.NamedTemporaryFile() as file:
+        command = ["protoc", f"--descriptor_set_out={file.name}", "attnd.proto"]
+        subprocess.run(command, cwd=ROOT / "proto", check=True)
+        files = descriptor_pb2.FileDescriptorSet.FromString(file.read()).file
+    names = {kind.DESCRIPTOR.name: kind for kind in message_factory.GetMessages(files).values()}
+    for name, enum in names["Request"].DESCRIPTOR.file.enum_types_by_name.items():
+        names[name] = EnumTypeWrapper(enum)
+        names.update(names[name].items())
+    return SimpleNamespace(**names)
+
+
+pb = load_schema()
 
 HEADER = struct.Struct("<4sIQ")
 HELLO = {"min_version": 1, "max_version": 1}
