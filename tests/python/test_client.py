@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -68,6 +69,34 @@ def test_ctrl_c_cancels_the_job_aborts_the_step_and_leaves_the_client_usable(
     assert cache.stats().pages_used == 1
     grow(cache, sequence, 2)
     attend_and_check()
+
+
+def test_collecting_outputs_and_ended_steps_runs_no_python_that_could_swallow_ctrl_c(client):
+    cache = small_cache(client)
+    x = torch.ones(3, 1, 8)
+    with cache.sequence() as sequence:
+        with cache.step([sequence], [3]) as committed:
+            out = committed.attend(0, x, x, x)
+        aborted = cache.step([sequence], [3])
+        aborted.abort()
+    address = out.data_ptr()
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append((event, frame.f_code.co_name)))
+    try:
+        del out, committed, aborted, sequence
+    finally:
+        sys.setprofile(None)
+    assert [name for event, name in events if event == "call"] == []
+    assert not attnd._library.is_shared(client._connection.handle, address)
+
+
+def test_a_forgotten_step_is_aborted_and_a_forgotten_sequence_closed(client):
+    cache = small_cache(client)
+    sequence = cache.sequence()
+    cache.step([sequence], [3])
+    assert cache.stats().pages_used == 0
+    del sequence
+    assert cache.stats().sequences == 0
 
 
 def test_threads_share_a_client(any_client, pool):

@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections import abc
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -65,13 +66,14 @@ class Cache:
         return f"<attnd.Cache {self.name!r}>"
 
 
-class Sequence:
+class Sequence(lib.Finalised):
     """The keys and values of one text. Closed by `close`, `with`, collection or a disconnect."""
 
     def __init__(self, cache: Cache) -> None:
         self._connection = cache._connection
         self._id = ctypes.c_uint64()
         self._open = True
+        self._finaliser = partial(self._connection.give_back, lib.sequence_close, self._id)
         length = ctypes.c_int64()
         results = ctypes.byref(self._id), ctypes.byref(length)
         lib.run(lib.sequence_open, self._connection.handle, cache._id, None, *results)
@@ -98,11 +100,9 @@ class Sequence:
 
     def close(self) -> None:
         """Frees the sequence's pages. It does not wait, and may be repeated."""
-        was_open, self._open = self._open, False
-        if was_open and self._connection.alive:
-            lib.post(lib.sequence_close, self._connection.handle, self._id)
-
-    __del__ = close
+        self._open = False
+        self._finaliser()
+        self._dismiss()
 
     def __enter__(self) -> "Sequence":
         return self
@@ -114,7 +114,7 @@ class Sequence:
         return self._connection.__reduce__()  # a shallow copy would close the original
 
 
-class Step:
+class Step(lib.Finalised):
     """A transaction that adds tokens to sequences. Made by `Cache.step`.
 
     A `with` block commits it at the end, or aborts it on an exception. Tensors are packed,
@@ -124,7 +124,6 @@ class Step:
     def __init__(
         self, cache: Cache, sequences: abc.Iterable[Sequence], counts: abc.Iterable[int]
     ) -> None:
-        self._open = False
         self._connection = cache._connection
         self._v_head_dims = cache._v_head_dims
         self._sequences = list(sequences)
@@ -139,6 +138,7 @@ class Step:
 
         self._id = ctypes.c_uint64()
         self._open = True
+        self._finaliser = partial(self._connection.give_back, lib.step_abort, self._id)
         try:
             lib.run(
                 lib.step_begin,
@@ -203,18 +203,17 @@ class Step:
             sequence._length = None
         lib.run(lib.step_commit, self._connection.handle, self._id)
         self._open = False
+        self._dismiss()
         for sequence, length, count in zip(self._sequences, lengths, self._counts, strict=True):
             sequence._length = None if length is None else length + count
         self._sequences = []
 
     def abort(self) -> None:
         """Leaves the sequences as they were. It does not wait, and does nothing after a commit."""
-        was_open, self._open = self._open, False
-        if was_open and self._connection.alive:
-            lib.post(lib.step_abort, self._connection.handle, self._id)
+        self._open = False
+        self._finaliser()
+        self._dismiss()
         self._sequences = []
-
-    __del__ = abort
 
     def __enter__(self) -> "Step":
         return self

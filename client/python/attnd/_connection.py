@@ -1,6 +1,7 @@
 """The owner of one attnd_client."""
 
 import ctypes
+from collections.abc import Callable
 
 from attnd import _library as lib
 from attnd._errors import InvalidArgument, Unavailable
@@ -31,6 +32,11 @@ class Connection:
     @property
     def alive(self) -> bool:
         return bool(self._handle) and lib.is_connected(self._handle)
+
+    def give_back(self, request: Callable[..., int], subject: ctypes.c_uint64) -> None:
+        """Closes a sequence or aborts a step, unless the connection's end has done so."""
+        if self.alive:
+            lib.post(request, self._handle, subject)
 
     def __del__(self) -> None:
         handle, self._handle = self._handle, ctypes.c_void_p()

@@ -185,6 +185,20 @@ def post(request: Callable[..., int], *arguments: object) -> None:
     _call_free(call)
 
 
+class Finalised:
+    """Calls its `_finaliser` when collected, without a Python frame of its own.
+
+    Ctrl-C that lands in a finaliser's Python code is printed and lost. So what is collected at
+    every step has a finaliser that is a C callable, or has dismissed it by then.
+    """
+
+    _finaliser: Callable[[], object] = tuple  # a C callable that does nothing
+    __del__ = property(operator.attrgetter("_finaliser"))
+
+    def _dismiss(self) -> None:
+        self._finaliser = tuple
+
+
 def int64(name: str, value: Any) -> int:
     """Checks an integer on its way to C, since ctypes would silently wrap a large one."""
     try:

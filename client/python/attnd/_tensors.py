@@ -4,6 +4,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ def describe(name: str, tensor: Tensor | None) -> bytes:
     )
 
 
-class _Block(ctypes.Array[ctypes.c_char]):
+class _Block(ctypes.Array[ctypes.c_char], lib.Finalised):
     """Memory from attnd_alloc, freed when the last tensor on it goes.
 
     Its nominal length only spares us a new ctypes class for every size.
@@ -66,9 +67,6 @@ class _Block(ctypes.Array[ctypes.c_char]):
 
     _type_ = ctypes.c_char
     _length_ = 1 << 47
-
-    def __del__(self) -> None:
-        lib.free(self)
 
 
 def allocate(connection: Connection, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -79,5 +77,8 @@ def allocate(connection: Connection, shape: Sequence[int], dtype: torch.dtype) -
     address = lib.alloc(connection.handle, min(count * dtype.itemsize, 1 << 62))
     if not address:
         raise lib.last_error()
+    block = _Block.from_address(address)
+    # The argument is a twin, since a reference to the block itself would keep it alive.
+    block._finaliser = partial(lib.free, _Block.from_address(address))
     # Unlike view(), resize_() leaves a tensor that autograd takes for a new one.
-    return torch.frombuffer(_Block.from_address(address), dtype=dtype, count=count).resize_(shape)
+    return torch.frombuffer(block, dtype=dtype, count=count).resize_(shape)
