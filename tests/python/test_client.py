@@ -306,8 +306,8 @@ def test_the_memory_of_freed_outputs_is_reused(client):
 
 
 def test_a_large_output_goes_back_to_the_system_at_both_ends(daemon, client):
-    out = filled(1, 300 * MIB)
-    assert memory_bytes(daemon.process.pid, "RssShmem") >= 299 * MIB
+    out = filled(1, 1100 * MIB)  # past what the heap keeps for reuse
+    assert memory_bytes(daemon.process.pid, "RssShmem") >= 1099 * MIB
     del out
     assert memory_bytes(daemon.process.pid, "RssShmem") < MIB
     assert client.status()["region_bytes"] <= 64 * MIB
