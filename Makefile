@@ -56,7 +56,7 @@ llvm:
 
 lint: setup llvm ## clang-format, clang-tidy, ruff and mypy
 	@clang-format-$(LLVM) --dry-run --Werror $(C_FILES)
-	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -n 4 clang-tidy-$(LLVM) --quiet -p build/release
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -n 1 clang-tidy-$(LLVM) --quiet -p build/release
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy

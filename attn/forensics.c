@@ -260,7 +260,7 @@ static bool find_cause(search *s, int64_t kv_head, int64_t query, int64_t head)
 
 static void blame_range(const search *s, attn_dtype dtype)
 {
-    blame(s, true, s->report->tensor, "the inputs are finite, but %s overflows %s",
+    blame(s, true, s->report->tensor, "the inputs are finite, but %s or its terms overflow %s",
           s->report->tensor, attn_dtype_name(dtype));
 }
 

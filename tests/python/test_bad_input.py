@@ -283,7 +283,8 @@ def test_bad_arguments_to_connect(address, timeout, words):
 
 def test_errors_survive_pickling():
     kinds = [x for x in vars(attnd).values() if isinstance(x, type) and issubclass(x, Exception)]
-    assert len(kinds) == 13
+    kinds.remove(attnd.NonFiniteWarning)
+    assert len(kinds) == 12
     for error in [*(kind("why") for kind in kinds), attnd.OutOfPages("why", 5, 4, True)]:
         twin = pickle.loads(pickle.dumps(error))
         assert isinstance(twin, attnd.Error)

@@ -265,3 +265,13 @@ def test_a_refused_call_leaves_the_cache_as_it_was(any_client, place, fault):
     assert all(torch.equal(bits(caches[name]), was) for name, was in before.items())
     attnd.flash_attn_with_kvcache(**good | ANGLES)
     assert torch.equal(caches["v_cache"][3, 1:3], good["v"][1])
+
+
+def test_a_left_padded_prefill_attends_to_the_keys_after_its_padding(client):
+    q, k, v = torch.randn(3, 1, 5, 2, 8)
+    caches = torch.zeros(2, 1, 9, 2, 8)
+    out = attnd.flash_attn_with_kvcache(
+        q, *caches, k, v, cache_seqlens=0, cache_leftpad=torch.tensor([2]), causal=True
+    )
+    assert torch.equal(out, attnd.flash_attn_func(q, k[:, 2:], v[:, 2:], causal=True))
+    assert torch.equal(caches[0, :, :5], k)

@@ -1,6 +1,7 @@
 """The cases that need gigabytes, at their full size. `make test-large` runs them."""
 
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -30,8 +31,12 @@ def measured(start_daemon, use, capsys):
         done, samples = threading.Event(), []
 
         def sample():
-            while not done.wait(0.02):
+            while not done.wait(0.1):
+                # A page that the daemon mapped between the two readings would count one and a half
+                # times, so it stands still for them.
+                daemon.process.send_signal(signal.SIGSTOP)
                 samples.append(sum(map(proportional_bytes, (os.getpid(), daemon.process.pid))))
+                daemon.process.send_signal(signal.SIGCONT)
 
         sampler = threading.Thread(target=sample)
         sampler.start()

@@ -399,3 +399,26 @@ def test_a_missing_daemon_is_not_a_verdict(tmp_path, monkeypatch, capsys):
     attnd.set_default_client(None)
     assert replay.main([str(VERSION_1)]) == Status.NOT_REPLAYED
     assert "absent.sock" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "v", "words"),
+    [
+        (torch.float16, 1e4, 6e4, "before they cancel"),
+        (torch.float32, 1e20, 1e10, "before they cancel"),
+        (torch.float32, 1e-3, 1.6e19, "2 |dout|.|v|"),
+    ],
+)
+def test_terms_too_large_to_cancel_are_the_inputs_fault(judge, dtype, k, v, words):
+    signs = torch.tensor([1.0, -1, -1, -1, -0.7, -0.3, -0.9])
+    call = {
+        "q": torch.zeros(1),
+        "k": torch.full((7,), k),
+        "v": signs * v,
+        "dout": torch.tensor([v]),
+    }
+    status, text = judge(
+        {name: x.view(1, -1, 1, 1).to(dtype) for name, x in call.items()}, "dq", 0, 0
+    )
+    assert status is Status.INPUTS
+    assert words in text

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnd import _library as lib
 from attnd._errors import InvalidArgument, Unsupported
@@ -229,6 +230,11 @@ def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Resul
 
 
 def needs_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in inputs
-    )
+    """Refuses the derivatives that PyTorch would otherwise take to be zero."""
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    if torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0
+        and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    ):
+        raise Unsupported("attnd has no forward-mode derivative, and does not run under torch.func")
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)

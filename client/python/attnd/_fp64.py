@@ -127,6 +127,15 @@ class _Findings:
             value = _at_least_1d(result.value)[tuple(at)]
             where = f"row {at[0]}" if index else f"at {at}"
             faults[tensor] = _explain(f"the true {label} {where}", value, dtype)
+        # Terms that cancel leave their rounding behind, and are first summed in float32.
+        terms = _at_least_1d(result.size)
+        margin = _at_least_1d(result.value).abs() + 2**-21 * terms
+        if not faults and (
+            at := _first_misfit(terms, torch.float32) or _first_misfit(margin, dtype)
+        ):
+            faults[tensor] = (
+                f"the terms of {label} add up to {terms[tuple(at)]:.3g} before they cancel"
+            )
         limits = torch.finfo(dtype)
         relative = 2 * max(limits.eps, torch.finfo(self.dtype).eps) + 2**-21 * (1 + self.score_size)
         tolerance = relative * largest(result.size) + limits.smallest_normal
@@ -227,6 +236,8 @@ class _Solver:
         self._check(backward, "dout", do, run.head, row=run.rows)
         self._check(backward, "dlse", dlse, run.head, row=run.rows)
         self._check(backward, "|dout|.|v|", dp_size, run.head, row=run.rows, key=run.keys)
+        if not backward:  # the difference of two of them
+            self._check(backward, "2 |dout|.|v|", 2 * dp_size, run.head, row=run.rows, key=run.keys)
 
         delta = (do * o).sum(1, keepdim=True) - dlse
         delta_size = (do.abs() * o_size).sum(1, keepdim=True) + dlse.abs()

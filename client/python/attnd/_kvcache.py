@@ -109,7 +109,8 @@ def attend_to_blocks(
     call = Call(
         q, k, v, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, seed=seed_for(options, None), options=options
     )
-    out, lse = with_blocks(block_table, *call.with_terms(None, None, alibi_slopes, None).flatten())
+    call = call.with_terms(None, None, alibi_slopes, None)
+    out, lse = forward_only(lambda: with_blocks(block_table, *call.flatten()), q, k, v)
     return out, lse
 
 

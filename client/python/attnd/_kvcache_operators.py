@@ -105,14 +105,17 @@ def _kvcache_kernel(
     ends = table.new_full([batch], table.shape[1] * size) if seqlens is None else as_int64(seqlens)
     table_name = "block_table" if block_table is not None else "cache_batch_idx"
     pages = Pages(table.contiguous(), begins, ends, size)
-    pages.check(len(k_cache), table_name)
+    # In a left-padded prefill the first new keys are padding: written, but not attended to.
+    added = 0 if k is None else k.shape[1]
+    padded = (ends >= 0) & (ends < begins) & (begins <= ends + added)
+    pages._replace(begins=begins.where(~padded, ends)).check(len(k_cache), table_name)
     if k is None or v is None:
         return attend(q, k_cache, v_cache, call, pages)
 
     _check_new("k", k, k_cache, (batch, k.shape[1]))
     _check_new("v", v, v_cache, (batch, k.shape[1]))
-    pages = pages._replace(ends=ends + k.shape[1])
-    pages.check(len(k_cache), table_name)
+    pages = pages._replace(ends=ends + added)
+    pages._replace(begins=ends).check(len(k_cache), table_name)
     slots = ends[:, None] + torch.arange(k.shape[1])
     if cos is not None and sin is not None:
         # As in flash-attn, queries without a causal mask or a window all sit at the first new key.

@@ -1,6 +1,7 @@
 """PyTorch's scaled_dot_product_attention, with its signature, broadcasting and alignment."""
 
 import math
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -41,7 +42,11 @@ def scaled_dot_product_attention(
     heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
 
     mask = bias = None
-    if attn_mask is not None:
+    align: Literal["top-left", "bottom-right"] = "top-left"
+    # torch.nn.attention.bias.CausalBias is a tensor only in name. It is slow to import.
+    if type(attn_mask).__name__ == "CausalBias":
+        align, is_causal = _alignment(attn_mask, q.shape[-2], k.shape[-2], is_causal), True
+    elif attn_mask is not None:
         term = _flatten_mask(attn_mask, (*batch, heads, q.shape[-2], k.shape[-2]))
         mask, bias = (term, None) if term.dtype == torch.bool else (None, term)
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[padded - rank :]
@@ -55,12 +60,25 @@ def scaled_dot_product_attention(
         _tokens_first(v, batch, kv_heads),
         softmax_scale=scale,
         causal=is_causal,
-        align="top-left",
+        align=align,
         mask=mask,
         bias=bias,
         dropout_p=dropout_p,
     )
     return out.transpose(1, 2).reshape(shape)
+
+
+def _alignment(
+    bias: Any, queries: int, keys: int, is_causal: bool
+) -> Literal["top-left", "bottom-right"]:
+    if is_causal:
+        raise InvalidArgument("is_causal must be false when attn_mask is a CausalBias")
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise InvalidArgument(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, and there are "
+            f"{queries} and {keys}"
+        )
+    return "bottom-right" if bias.variant.name == "LOWER_RIGHT" else "top-left"
 
 
 def _broadcast(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
