@@ -294,3 +294,48 @@ def test_a_pack_that_is_not_all_of_the_keys_is_refused(static):
     cache = StaticCache(model.config, 16) if static else model(**batch("xx")).cache
     with pytest.raises(attnd.Unsupported, match="neither follow cached tokens nor"):
         model(**collated(segmented("1122")), cache=cache)
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("family", ["bart", "mbart", "marian", "pegasus", "blenderbot", "plbart"])
+def test_a_decoder_that_does_not_follow_positions_is_refused(family, way):
+    with pytest.raises(attnd.Unsupported, match="takes no position_ids"):
+        build(family)(**way(segmented("111222")))
+
+
+def test_a_model_that_switches_to_attnd_is_checked_until_it_switches_back():
+    model, packed = build("bart", "eager"), pack(segmented("111222"))
+    model.set_attn_implementation("attnd")
+    with pytest.raises(attnd.Unsupported, match="takes no position_ids"):
+        copy.deepcopy(model)(**packed)
+    model.set_attn_implementation("eager")
+    model(**packed)
+
+
+@pytest.mark.parametrize("marker", ["return_flash_attn_kwargs", "return_seq_idx"])
+def test_absolute_positions_that_are_left_to_the_model_are_refused(marker):
+    packed = collated(segmented("111222"), return_position_ids=False, **{marker: True})
+    with pytest.raises(attnd.Unsupported, match="need position_ids"):
+        build("gpt2")(**packed)
+
+
+@pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "camembert", "data2vec-text"])
+def test_a_model_that_counts_positions_from_its_padding_names_the_start(family):
+    model, eager = twins(family, kind=AutoModelForMaskedLM, pad_token_id=1)
+    inputs = segmented(*ROWS)
+    inputs["input_ids"].clamp_(min=2)
+    inputs["labels"].clamp_(min=2)
+    for wrong in (pack(inputs), pack(segmented("111")), collated(inputs)):
+        with pytest.raises(attnd.InvalidArgument, match="position_ids_start=2"):
+            model(**wrong)
+    actual = gradients(model, pack(inputs, position_ids_start=2, causal=False))
+    assert_same_gradients(actual, alone(eager, inputs, causal=False))
+
+
+def test_positions_that_jump_within_a_sample_are_refused():
+    inputs = segmented("1111222222")
+    jumping = {"position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 10, 11, 12]])}
+    with pytest.raises(attnd.Unsupported, match="jump from 2 to 10"):
+        pack(inputs | jumping)
+    with pytest.raises(attnd.Unsupported, match="do not rise by 1 at column 7"):
+        build("llama")(**pack(inputs) | jumping)

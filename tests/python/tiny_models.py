@@ -33,6 +33,7 @@ _SHARED = {
     "vocab_size_per_layer_input": VOCABULARY,
     "hidden_size_per_layer_input": 8,
 }
+_DECODER = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
 _FAMILIES = {
     "bert": {},
     "bloom": {},
@@ -78,6 +79,8 @@ _FAMILIES = {
         "encoder_ffn_dim": 48,
         "decoder_ffn_dim": 48,
     },
+    **dict.fromkeys(("mbart", "marian", "pegasus", "blenderbot", "plbart"), _DECODER),
+    **{family: {} for family in ("roberta", "xlm-roberta", "camembert", "data2vec-text")},
     "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": PAD},
 }
 

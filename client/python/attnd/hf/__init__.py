@@ -14,7 +14,8 @@ A model calls us at four points of a forward pass, and none of them sees the who
 
 Without our cache, as in training, only the mask function and attention run. The first layer to
 use a mask finds the samples of a packed batch (_samples), and the mask's Pattern (_pattern) says
-whether offsets and a window describe it or a tensor has to.
+whether offsets and a window describe it or a tensor has to. Before that, a hook on the model
+(_model_inputs) checks that it will give each packed sample the right positions.
 
 Whatever cannot be computed as transformers would compute it raises `attnd.Unsupported`.
 """
@@ -22,7 +23,7 @@ Whatever cannot be computed as transformers would compute it raises `attnd.Unsup
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from . import _mask_inputs
+from . import _mask_inputs, _model_inputs
 from ._attention import attention
 from ._cache import Cache
 from ._mask import describe_mask
@@ -36,3 +37,4 @@ AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(attention))
 # Without a mask function of the same name, transformers drops the padding mask silently.
 AttentionMaskInterface.register(IMPLEMENTATION, torch.compiler.disable(describe_mask))
 _mask_inputs.watch()
+_model_inputs.watch()

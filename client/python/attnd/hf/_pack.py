@@ -10,7 +10,7 @@ import torch
 import attnd
 from attnd._varlen import cu_seqlens_from_positions, cu_seqlens_from_segments, unpad
 
-from ._samples import MARKERS
+from ._samples import GRIDS, MARKERS, first_jump
 
 IGNORED_LABEL = -100
 
@@ -27,7 +27,8 @@ def pack(
     Args:
         batch: `input_ids` or `inputs_embeds`, and an `attention_mask` that numbers the samples of
             each row from 1 and is 0 at padding. Every tensor that begins [batch, columns] is
-            flattened alike, and other entries are passed on.
+            flattened alike, and other entries are passed on. With images, an M-RoPE model such as
+            Qwen2-VL needs `position_ids` of [axes, batch, columns].
         position_ids_start: the position of each sample's first token, unless `batch` has
             `position_ids`. RoBERTa counts from 2.
         causal: whether the model predicts each label from the token before it. If so, each
@@ -43,10 +44,19 @@ def pack(
     if offsets[-1] == 0:
         raise attnd.InvalidArgument("the batch is all padding")
 
-    if (positions := batch.get("position_ids")) is not None:
+    positions = batch.get("position_ids")
+    if positions is not None and positions.ndim == 3:
+        packed["position_ids"] = _given_axes(positions, segments, offsets)
+    elif positions is not None:
         packed["position_ids"] = _given_positions(positions, segments, offsets)
         offsets = cu_seqlens_from_positions(packed["position_ids"])
     else:
+        for name in GRIDS:
+            if batch.get(name) is not None:
+                raise attnd.Unsupported(
+                    f"attnd.hf.pack cannot make position_ids for a batch that has {name}; give "
+                    "those of the model's get_rope_index for each sample"
+                )
         firsts = offsets[:-1].repeat_interleave(offsets.diff())
         positions = torch.arange(len(firsts), device=firsts.device) - firsts + position_ids_start
         packed["position_ids"] = positions[None]
@@ -103,8 +113,34 @@ def _given_positions(
             f"position_ids is {list(positions.shape)}; it must be {list(segments.shape)}"
         )
     positions = unpad(positions.expand_as(segments), segments)[None]
-    if not torch.isin(offsets, cu_seqlens_from_positions(positions)).all():
+    restarted = cu_seqlens_from_positions(positions)
+    if not torch.isin(offsets, restarted).all():
         raise attnd.InvalidArgument(
             "position_ids do not restart with each sample; leave them out to have them made"
         )
+    if (jump := first_jump(positions[0], restarted)) is not None:
+        before, after = positions[0, jump - 1 : jump + 1].tolist()
+        raise attnd.Unsupported(
+            f"position_ids jump from {before} to {after} within a sample, where transformers "
+            "would split it; they must rise by 1"
+        )
     return positions
+
+
+def _given_axes(
+    positions: torch.Tensor, segments: torch.Tensor, offsets: torch.Tensor
+) -> torch.Tensor:
+    """M-RoPE's positions, [axes, batch, columns] -> [axes, 1, tokens]."""
+    shape = list(positions.shape)
+    if positions.shape[1:] != segments.shape:
+        raise attnd.InvalidArgument(
+            f"position_ids is {shape}; it must be {[len(positions), *segments.shape]}"
+        )
+    positions = unpad(positions.movedim(0, -1), segments).T
+    # Each axis falls within an image, so only a return to 0 on all of them is a restart.
+    if (positions == 0).all(0).nonzero()[:, 0].tolist() != offsets[:-1].tolist():
+        raise attnd.InvalidArgument(
+            f"position_ids is {shape}, so it must be 0 on every axis at each sample's first "
+            "token and at no other"
+        )
+    return positions[:, None]

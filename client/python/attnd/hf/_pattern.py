@@ -75,7 +75,7 @@ class Pattern:
         keys = self.real_keys[:, None, None]
         if self._pads_only_keys(self.window):
             return None if keys.all() else keys
-        visible = self._evaluate(self.query_columns, self.key_columns) & keys
+        visible = self.evaluate(self.query_columns, self.key_columns) & keys
         if self.samples is None:
             return visible
         together = self._together(self.query_columns, self.key_columns)
@@ -120,7 +120,7 @@ class Pattern:
             if right >= 0:
                 hidden |= j > (i + right).clamp(max=self.query_columns.stop - 1)
 
-            wrong = self._evaluate(queries, keys) == hidden
+            wrong = self.evaluate(queries, keys) == hidden
             wrong &= _select(self.real, keys)[:, None, None]
             if not self._pads_only_keys(window):
                 wrong &= _select(self.real, queries)[:, None, :, None]
@@ -155,7 +155,7 @@ class Pattern:
         of_queries, of_keys = _select(self.samples, queries), _select(self.samples, keys)
         return of_queries[:, None, :, None] == of_keys[:, None, None]
 
-    def _evaluate(self, queries: range, keys: range) -> torch.Tensor:  # [batch, 1, queries, keys]
+    def evaluate(self, queries: range, keys: range) -> torch.Tensor:  # [batch, 1, queries, keys]
         seen = masking_utils.sdpa_mask(
             batch_size=len(self.real),
             q_length=len(queries),

@@ -18,6 +18,7 @@ from attnd._varlen import (
 from ._pattern import Pattern
 
 MARKERS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")  # given only for packed batches
+GRIDS = ("image_grid_thw", "video_grid_thw")  # from which M-RoPE makes positions on several axes
 
 _KINDS_WITH_STATE = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
 
@@ -41,6 +42,8 @@ def find_samples(
             f"cu_seq_lens_q is {offsets.tolist()}; it must count the tokens that are not padding, "
             f"and include the ends of the rows, {rows.tolist()}"
         )
+    if any(options.get(name) is not None for name in MARKERS):
+        _check_not_split(pattern, offsets)
     if torch.isin(offsets, rows).all():
         return None
     _check_model(module)
@@ -95,6 +98,28 @@ def _restart_offsets(real: torch.Tensor, positions: torch.Tensor) -> torch.Tenso
             'if this is generate() after right padding, use padding_side="left"'
         )
     return offsets
+
+
+def first_jump(positions: torch.Tensor, offsets: torch.Tensor) -> int | None:
+    """The first of the packed tokens that is not one position after the last in its sample."""
+    jumps = (positions.diff() != 1).nonzero()[:, 0] + 1
+    jumps = jumps[~torch.isin(jumps, offsets)]
+    return int(jumps[0]) if len(jumps) else None
+
+
+def _check_not_split(pattern: Pattern, offsets: torch.Tensor) -> None:
+    """Without a padding mask or a cache, transformers begins a sample at every jump."""
+    real, positions = pattern.real, pattern.positions
+    if positions is None or positions.shape not in (real.shape, (1, real.shape[1])):
+        return
+    if not real.all() or (jump := first_jump(positions.expand_as(real).flatten(), offsets)) is None:
+        return
+    row, column = divmod(jump, real.shape[1])
+    if not pattern.evaluate(range(column, column + 1), range(column - 1, column))[row]:
+        raise attnd.Unsupported(
+            f"position_ids do not rise by 1 at column {column} of row {row}, so transformers' "
+            "mask splits a sample there that the offsets keep whole"
+        )
 
 
 def _check_covers(name: str, marks: torch.Tensor, real: torch.Tensor) -> None:
