@@ -136,13 +136,13 @@ static bool check_new_keys(const kv_step *step, const attn_kv_shape *kv, const a
 static bool check_call(const kv_step *step, const attn_call *call, attn_batch *batch, fault *why)
 {
     bool appends = call->k || call->v;
-    bool attends = call->q || call->out;
-    if (!appends && !attends)
+
+    if (!appends && !call->q)
         return INVALID(why, "the call has neither q to attend with nor k and v to append");
     if (appends && !check_new_keys(step, &batch->kv, call, why))
         return false;
-    if (!attends)
-        return true;
+    if (!call->q)
+        return !(call->out || call->lse) || INVALID(why, "q is missing");
     if (call->saved || call->top_left)
         return FAIL(why, FAULT_UNSUPPORTED, "a step has no %s",
                     call->saved ? "backward pass to save for" : "top-left alignment");

@@ -17,7 +17,7 @@ POISON = b"\xff"  # a run of these is NaN in every dtype
 
 @contextlib.contextmanager
 def guarded_heap():
-    """Poisons and guards each tensor that attnd allocates. Yields the live ones' sizes, by address."""
+    """Poisons and guards each tensor that attnd allocates. Yields the live sizes, by address."""
     allocate, free = lib.alloc, lib.free
     live, damaged = {}, []
 
