@@ -97,11 +97,34 @@ static void a_plan_grows_with_the_tokens_not_with_batch_times_longest(void **sta
     free(sequences);
 }
 
+static void a_chain_lists_each_tile_after_the_one_that_it_waits_for(void **state)
+{
+    (void)state;
+    attn_sequence sequences[] = {
+        {.queries = 960, .keys = 960}, {.queries = 5, .keys = 5}, {.queries = 200, .keys = 9000}};
+    attn_batch batch = batch_of(sequences, COUNT_OF(sequences), 1);
+    attn_plan plan = {0};
+    assert_succeeds(attn_plan_build_chains(&plan, &batch, 96, &why));
+    assert_int_equal(plan.count, 10 + 1 + 3);
+    assert_int_equal(plan.slots, 960 + 9000); // none for a sequence of one tile
+
+    const attn_work *previous[COUNT_OF(sequences)] = {NULL};
+    for (const attn_work *work = plan.items; work < plan.items + plan.count; work++) {
+        const attn_work *before = previous[work->sequence - sequences];
+        assert_int_equal(work->rows.end, before ? before->rows.begin : work->sequence->queries);
+        assert_int_equal(work->keys_before.end, before ? before->keys.end : 0);
+        assert_true(!before || work->counter == before->counter + 1);
+        previous[work->sequence - sequences] = work;
+    }
+    attn_plan_free(&plan);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_row_meets_each_of_its_keys_once_heaviest_first),
         cmocka_unit_test(one_long_decode_is_split_at_fixed_keys_for_many_workers),
+        cmocka_unit_test(a_chain_lists_each_tile_after_the_one_that_it_waits_for),
         cmocka_unit_test(a_plan_grows_with_the_tokens_not_with_batch_times_longest),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

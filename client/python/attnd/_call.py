@@ -207,18 +207,14 @@ def _floating(name: str, tensor: Tensor, rank: int) -> Tensor:
     return ranked.float() if ranked.dtype == torch.float64 else ranked
 
 
-def refuse_backward(_context: Any, *_gradients: Tensor) -> NoReturn:
-    raise Unsupported("attention over a KV cache has no backward pass")
-
-
 class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def forward(_context: Any, compute: Callable[[], Any], *_inputs: Tensor | None) -> Any:
         return compute()
 
     @staticmethod
-    def backward(context: Any, *_gradients: Any) -> NoReturn:
-        refuse_backward(context)
+    def backward(_context: Any, *_gradients: Any) -> NoReturn:
+        raise Unsupported("attention over a KV cache has no backward pass")
 
 
 def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Result:

@@ -9,14 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnd._call import (
-    SCHEMA,
-    Call,
-    as_int64,
-    refuse_backward,
-)
+from attnd._call import SCHEMA, Call, as_int64
 from attnd._errors import InvalidArgument
-from attnd._operators import LIBRARY, define, fake_allocator, new_outputs
+from attnd._operators import define, fake_allocator, new_outputs
 from attnd._paged import Pages, attend
 from attnd._tensors import describe
 
@@ -166,4 +161,3 @@ with_kvcache = define(
 with_blocks = define(
     f"with_blocks(Tensor block_table, {SCHEMA}) -> (Tensor, Tensor)", _blocks_kernel, _fake_blocks
 )
-torch.library.register_autograd("attnd::with_blocks", refuse_backward, lib=LIBRARY)

@@ -26,16 +26,16 @@ Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
 _GRADIENTS = struct.Struct("N" + 7 * "80s")
 _GRADIENT_NAMES = ("dq", "dk", "dv", "dbias", "dsinks")
 
-LIBRARY = torch.library.Library("attnd", "DEF")
+_LIBRARY = torch.library.Library("attnd", "DEF")
 
 
 def define(
     schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]
 ) -> Callable[..., tuple[Tensor, ...]]:
     """One kernel serves every device, so that an unfit tensor gets our own error."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnd::{name}", fake, lib=LIBRARY)
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnd::{name}", fake, lib=_LIBRARY)
     operator: Callable[..., tuple[Tensor, ...]] = getattr(torch.ops.attnd, name).default
     return operator
 
@@ -176,6 +176,6 @@ def _refuse_second_derivative(_context: Any, *_gradients: Tensor) -> NoReturn:
 
 
 torch.library.register_autograd(
-    "attnd::forward", _differentiate, setup_context=_remember, lib=LIBRARY
+    "attnd::forward", _differentiate, setup_context=_remember, lib=_LIBRARY
 )
-torch.library.register_autograd("attnd::backward", _refuse_second_derivative, lib=LIBRARY)
+torch.library.register_autograd("attnd::backward", _refuse_second_derivative, lib=_LIBRARY)
