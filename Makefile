@@ -45,7 +45,7 @@ test-python: setup ## The Python tests
 	$(VENV)/pytest
 
 test-large: setup ## The cases that take many gigabytes
-	$(VENV)/pytest -m large --capture=no
+	$(VENV)/pytest -m large tests/python/test_large.py
 
 test-arm64: ## The engine's tests on the NEON kernels, under qemu-user
 	scripts/test-arm64
