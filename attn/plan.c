@@ -39,14 +39,11 @@ static double batch_cost(const attn_batch *batch, int64_t tile_rows)
 
 static bool add_item(attn_plan *plan, attn_work item, fault *why)
 {
-    if (plan->count == plan->capacity) {
-        int64_t capacity = max64(64, 2 * plan->capacity);
-        attn_work *items = realloc(plan->items, (size_t)capacity * sizeof *items);
-        if (!items)
-            return NO_MEMORY(why, "a plan");
-        plan->items = items;
-        plan->capacity = capacity;
-    }
+    attn_work *items =
+        reserve_array(plan->items, &plan->capacity, plan->count + 1, sizeof item, "a plan", why);
+    if (!items)
+        return false;
+    plan->items = items;
     plan->items[plan->count++] = item;
     plan->tile_rows = max64(plan->tile_rows, attn_span_length(item.rows));
     return true;

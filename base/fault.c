@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arith.h"
+
 void fault_set(fault *why, fault_code code, const char *format, ...)
 {
     *why = (fault){.code = code};
@@ -34,4 +36,18 @@ void *allocate(int64_t count, int64_t size, const char *what, fault *why)
     if (!memory)
         fault_set(why, FAULT_RESOURCE_EXHAUSTED, "out of memory for %s", what);
     return memory;
+}
+
+void *reserve_array(void *array, int64_t *capacity, int64_t wanted, int64_t size, const char *what,
+                    fault *why)
+{
+    if (wanted <= *capacity)
+        return array;
+    int64_t count = max64(wanted, 2 * *capacity);
+    array = reallocarray(array, (size_t)count, (size_t)size);
+    if (array)
+        *capacity = count;
+    else
+        fault_set(why, FAULT_RESOURCE_EXHAUSTED, "out of memory for %s", what);
+    return array;
 }

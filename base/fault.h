@@ -49,3 +49,8 @@ __attribute__((format(printf, 3, 4))) void fault_set_errno(fault *why, fault_cod
 
 // calloc that explains itself. Room for no elements is not a failure.
 void *allocate(int64_t count, int64_t size, const char *what, fault *why);
+
+// Returns `array` with room for `wanted` > 0 elements, at least doubling it if it must grow. After
+// a failure it returns NULL, and the array is as it was.
+void *reserve_array(void *array, int64_t *capacity, int64_t wanted, int64_t size, const char *what,
+                    fault *why);

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/arith.h"
-
 // Where `id` is, or would go.
 static int64_t position_of(const id_map *map, uint64_t id)
 {
@@ -41,15 +39,11 @@ bool id_map_reserve(id_map *map, uint64_t id, fault *why)
     if (map->count == map->limit)
         return FAIL(why, FAULT_RESOURCE_EXHAUSTED, "the limit of %ld open %ss is reached",
                     map->limit, map->kind);
-    if (map->count == map->capacity) {
-        int64_t capacity = max64(8, 2 * map->capacity);
-        id_entry *entries = realloc(map->entries, (size_t)capacity * sizeof *entries);
-        if (!entries)
-            return NO_MEMORY(why, "an id");
+    id_entry *entries =
+        reserve_array(map->entries, &map->capacity, map->count + 1, sizeof *entries, "an id", why);
+    if (entries)
         map->entries = entries;
-        map->capacity = capacity;
-    }
-    return true;
+    return entries != NULL;
 }
 
 void id_map_add(id_map *map, uint64_t id, void *object)

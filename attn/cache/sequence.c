@@ -60,14 +60,11 @@ int64_t kv_sequence_pages_short(const kv_sequence *sequence, int64_t group, int6
 static bool extend(kv_table *table, page_pool *pool, int64_t pages, fault *why)
 {
     int64_t count = table->count + pages;
-    if (count > table->capacity) {
-        int64_t capacity = max64(count, 2 * table->capacity);
-        attn_page *grown = realloc(table->view.pages, (size_t)capacity * sizeof *grown);
-        if (!grown)
-            return NO_MEMORY(why, "a page table");
-        table->view.pages = grown;
-        table->capacity = capacity;
-    }
+    attn_page *room = reserve_array(table->view.pages, &table->capacity, max64(count, 1),
+                                    sizeof *room, "a page table", why);
+    if (!room)
+        return false;
+    table->view.pages = room;
     for (; table->count < count; table->count++)
         if (!page_pool_take(pool, table->view.first + table->count,
                             &table->view.pages[table->count], why))
