@@ -30,6 +30,7 @@ typedef struct {
     entrance entrances[MAX_LISTENERS];
     int entrance_count;
     uv_signal_t signals[COUNT_OF(stop_signals)];
+    int signals_received;
     uv_pipe_t lifeline;
     uv_timer_t grace, roll_call;
 } server;
@@ -80,7 +81,7 @@ static void begin_stopping(server *s, const char *reason)
 static void on_signal(uv_signal_t *handle, int number)
 {
     server *s = handle->loop->data;
-    if (s->service.stopping)
+    if (s->signals_received++ > 0)
         abandon_clients(&s->grace);
     begin_stopping(s, number == SIGTERM ? "SIGTERM" : "SIGINT");
 }

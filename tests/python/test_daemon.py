@@ -312,3 +312,16 @@ def test_out_of_memory_it_turns_clients_away_and_recovers(start_daemon, tmp_path
         early.assert_usable()
     assert_serves(daemon.unix)
     assert_serves(daemon.tcp)
+
+
+def test_one_signal_after_the_lifeline_has_closed_cancels_nothing(start_daemon):
+    daemon = start_daemon()
+    with Wire(daemon.unix) as wire:
+        job = wire.send(MEAN_INPUTS, forward=endless(), timeout_us=1_000_000)
+        wire.do(get_status={})
+        daemon.process.stdin.close()
+        daemon.process.stdin = None
+        eventually(lambda: not daemon.path.exists())
+        daemon.process.terminate()
+        assert wire.receive().id == job
+    assert daemon.process.wait(PATIENCE) == 0

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from collections.abc import Callable
 
 from attnd import _library as lib
 from attnd._errors import InvalidArgument, Unavailable
@@ -38,9 +39,10 @@ class Connection:
         if self.alive:
             lib.post(request, self._handle, subject)
 
-    def __del__(self) -> None:
-        handle, self._handle = self._handle, ctypes.c_void_p()
-        lib.close(handle)
+    # Late in the interpreter's shutdown, a module's names are gone.
+    def __del__(self, close: Callable[[int | None], None] = lib.close) -> None:
+        address, self._handle.value = self._handle.value, None
+        close(address)
 
     def __reduce__(self) -> str:
         raise TypeError("an attnd client, cache, sequence or step cannot be copied or pickled")
