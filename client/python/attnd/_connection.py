@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable
-from collections.abc import Callable
 
 from attnd import _library as lib
 from attnd._errors import InvalidArgument, Unavailable
