@@ -177,6 +177,16 @@ static inline attn_span attn_visible_keys(const attn_batch *batch, const attn_se
                        clamp64(position + batch->options.right + 1, 0, sequence->keys)};
 }
 
+// The keys in the window of any of these queries.
+static inline attn_span attn_keys_in_reach(const attn_batch *batch, const attn_sequence *sequence,
+                                           attn_span queries)
+{
+    return queries.begin == queries.end
+               ? (attn_span){0}
+               : (attn_span){attn_visible_keys(batch, sequence, queries.begin).begin,
+                             attn_visible_keys(batch, sequence, queries.end - 1).end};
+}
+
 static inline int64_t attn_span_length(attn_span span)
 {
     return span.end - span.begin;

@@ -89,14 +89,6 @@ static bool check_rows(const search *s, const char *name, attn_dtype dtype, cons
     return false;
 }
 
-static attn_span keys_in_reach(const search *s)
-{
-    return s->queries.begin == s->queries.end
-               ? (attn_span){0}
-               : (attn_span){attn_visible_keys(s->batch, s->sequence, s->queries.begin).begin,
-                             attn_visible_keys(s->batch, s->sequence, s->queries.end - 1).end};
-}
-
 static int64_t kv_head_of(const search *s)
 {
     return s->heads.begin / attn_group_size(s->batch);
@@ -112,7 +104,7 @@ static const float *first_bad_float(const float *values, int64_t count)
 
 static bool check_keys(const search *s)
 {
-    attn_span keys = keys_in_reach(s);
+    attn_span keys = attn_keys_in_reach(s->batch, s->sequence, s->queries);
     for (int64_t key = keys.begin; key < keys.end; key++) {
         float k[ATTN_MAX_HEAD_DIM];
         float v[ATTN_MAX_HEAD_DIM];

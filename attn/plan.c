@@ -20,8 +20,8 @@ static attn_work tile_at(const attn_batch *batch, const attn_sequence *sequence,
 {
     int64_t group = attn_group_size(batch);
     attn_span rows = {first, min64(first + size, sequence->queries * group)};
-    attn_span keys = {attn_visible_keys(batch, sequence, rows.begin / group).begin,
-                      attn_visible_keys(batch, sequence, (rows.end - 1) / group).end};
+    attn_span keys = attn_keys_in_reach(batch, sequence,
+                                        (attn_span){rows.begin / group, ceil_div(rows.end, group)});
     return (attn_work){
         .sequence = sequence, .rows = rows, .keys = keys, .cost = cost_of(rows, keys), .parts = 1};
 }

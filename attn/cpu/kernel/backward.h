@@ -22,22 +22,14 @@ static bool reaches(attn_span keys, int64_t origin)
 // The keys in any query's window.
 static attn_span keys_in_reach(const task *t)
 {
-    const attn_sequence *sequence = t->sequence;
-    return sequence->queries == 0
-               ? (attn_span){0}
-               : (attn_span){attn_visible_keys(t->batch, sequence, 0).begin,
-                             attn_visible_keys(t->batch, sequence, sequence->queries - 1).end};
+    return attn_keys_in_reach(t->batch, t->sequence, (attn_span){0, t->sequence->queries});
 }
 
 static void store_key_gradients(const task *t, int64_t key, float *sums)
 {
     const attn_kv_shape *kv = &t->batch->kv;
     float *dv = sums + t->dims;
-    if (t->batch->options.dropout != 0) {
-        float gain = (float)dropout_gain(&t->batch->options);
-        for (int64_t i = 0; i < t->v_dims; i += LANES)
-            vec_store(dv + i, vec_load(dv + i) * gain);
-    }
+    apply_dropout_gain(t, dv);
     store_result(t->pass, kv->dtype, row_at(&t->sequence->dk, key, t->kv_head, kv->head_dim), sums);
     store_result(t->pass, kv->dtype, row_at(&t->sequence->dv, key, t->kv_head, kv->v_head_dim), dv);
 }
@@ -52,13 +44,8 @@ static void store_zeros_out_of_reach(const task *t)
         store_key_gradients(t, key, t->scratch->key_sums);
 }
 
-// A tile's counter holds the end of the last block that it has passed on.
-static atomic_long *counter_of(const task *t, int64_t counter)
-{
-    return &t->pass->counters[t->kv_head * t->pass->plan->counters + counter];
-}
-
-// The tile before has begun, and as a rule is ahead. False if told to stop, as it then is too.
+// A tile's counter holds the end of the last block that it has passed on. The tile before has
+// begun, and as a rule is ahead. False if told to stop, as it then is too.
 static bool wait_for_turn(const task *t, const attn_work *work, int64_t origin)
 {
     while (atomic_load_explicit(counter_of(t, work->counter - 1), memory_order_acquire) <= origin) {

@@ -51,11 +51,9 @@ static bool add_sequence_to_bias(cpu_pass *pass, const attn_sequence *sequence,
     attn_span heads = summed(grid, piece, 1, pass->batch->heads);
     attn_span queries = summed(grid, piece, 2, sequence->queries);
     for (int64_t first = queries.begin; first < queries.end; first += pass->tile_rows) {
-        int64_t last = min64(first + pass->tile_rows, queries.end) - 1;
-        attn_span keys =
-            attn_span_clip(summed(grid, piece, 3, sequence->keys),
-                           (attn_span){attn_visible_keys(pass->batch, sequence, first).begin,
-                                       attn_visible_keys(pass->batch, sequence, last).end});
+        attn_span run = {first, min64(first + pass->tile_rows, queries.end)};
+        attn_span keys = attn_span_clip(summed(grid, piece, 3, sequence->keys),
+                                        attn_keys_in_reach(pass->batch, sequence, run));
         for (int64_t head = heads.begin; head < heads.end && keys.begin < keys.end; head++) {
             if (attn_stop_reason(pass->stop))
                 return false;

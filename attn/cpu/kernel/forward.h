@@ -156,11 +156,7 @@ static void finish_row(const task *t, const row_info *row, float *state)
                    *state_max(state, t->v_dims) + logf(sum));
     if (sequence->saved.data)
         save_for_backward(t, row, state, saw_keys ? sum : 0);
-    if (t->batch->options.dropout != 0) {
-        float gain = (float)dropout_gain(&t->batch->options);
-        for (int64_t i = 0; i < t->v_dims; i += LANES)
-            vec_store(state + i, vec_load(state + i) * gain);
-    }
+    apply_dropout_gain(t, state);
     store_result(t->pass, t->batch->dtype,
                  row_at(&sequence->out, row->query, row->head, t->batch->kv.v_head_dim), state);
 }
@@ -196,7 +192,7 @@ static void attend_part_of_tile(const task *t, const attn_work *work)
         (float *)pass->slots + (t->kv_head * pass->plan->slots + work->first_slot) * pitch;
     attend_split(t, work, work->keys, states_at(t, parts + work->part * t->rows * pitch));
 
-    atomic_long *done = &pass->counters[t->kv_head * pass->plan->counters + work->counter];
+    atomic_long *done = counter_of(t, work->counter);
     if (atomic_fetch_add_explicit(done, 1, memory_order_acq_rel) + 1 < work->parts)
         return;
     for (int64_t part = 0; part < work->parts; part++)

@@ -178,3 +178,13 @@ static key_set kept_keys(const task *t, const row_info *row, int64_t origin)
     }
     return kept;
 }
+
+// Makes up for the dropped weights in a finished row of out or dv.
+static inline void apply_dropout_gain(const task *t, float *row)
+{
+    if (t->batch->options.dropout == 0)
+        return;
+    float gain = (float)dropout_gain(&t->batch->options);
+    for (int64_t i = 0; i < t->v_dims; i += LANES)
+        vec_store(row + i, vec_load(row + i) * gain);
+}

@@ -64,6 +64,12 @@ static void prefetch_rows(const task *t, const attn_rows *rows, int64_t dims)
         prefetch_row(row_at(rows, t->scratch->rows[i].query, t->scratch->rows[i].head, dims));
 }
 
+// One of the plan's counters, for the task's KV head.
+static inline atomic_long *counter_of(const task *t, int64_t counter)
+{
+    return &t->pass->counters[t->kv_head * t->pass->plan->counters + counter];
+}
+
 // Every result goes out through here, so that none that is not finite goes unexplained.
 static inline void store_result(cpu_pass *pass, attn_dtype dtype, row_view row, const float *from)
 {
