@@ -107,3 +107,4 @@ plan_layer: Request = _native.plan_layer
 eager_forward: Callable[..., Any] = _native.eager_forward
 eager_backward: Callable[..., Any] = _native.eager_backward
 pack_tensor: Callable[[str, Tensor | None, int], bytes] = _native.pack_tensor
+hash_spans: Callable[[bytes], bytes] = _native.hash_spans

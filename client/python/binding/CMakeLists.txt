@@ -4,7 +4,7 @@ if(NOT Python3_FOUND)
   message(FATAL_ERROR "Building the Python package needs Python.h. On Debian or Ubuntu:\n"
                       "  sudo apt-get install python3-dev")
 endif()
-add_library(binding MODULE eager.c module.c request.c tensors.c)
+add_library(binding MODULE checksum.c eager.c module.c request.c tensors.c)
 target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(binding PRIVATE libattnd Python3::Module)
 set_target_properties(binding PROPERTIES PREFIX "" SUFFIX .abi3.so INSTALL_RPATH $ORIGIN)

@@ -14,6 +14,7 @@
 //   backward        saved, dout, dlse    dq, dk, dv, dbias, dsinks   cu_q, cu_k
 //   step_layer      ()                   out, lse, saved             step, layer
 //   plan_layer      ()                   out, lse, saved             a decode plan's address, layer
+#include "client/python/binding/checksum.h"
 #include "client/python/binding/eager.h"
 #include "client/python/binding/request.h"
 
@@ -102,6 +103,7 @@ PyMODINIT_FUNC PyInit_binding(void)
                                       FAST(plan_layer),
                                       FAST(eager_forward),
                                       FAST(eager_backward),
+                                      {"hash_spans", hash_spans, METH_O},
                                       {"pack_tensor", pack_tensor, METH_VARARGS},
                                       {"configure", configure, METH_VARARGS},
                                       {NULL}};

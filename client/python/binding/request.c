@@ -12,9 +12,12 @@ static void (*openmp)(void (*work)(void *), void *context, unsigned threads, uns
 // ---- What PyTorch lends to the kernels ----
 
 // The whole team joins, since GNU OpenMP would end the threads that a smaller one left out.
-static void run_on_openmp(void (*work)(void *context), void *context)
+void run_on_torch_threads(void (*work)(void *context), void *context)
 {
-    openmp(work, context, 0, 0);
+    if (openmp)
+        openmp(work, context, 0, 0);
+    else
+        work(context);
 }
 
 // GNU OpenMP would wait for ever for the parent's threads.
@@ -205,7 +208,7 @@ static bool read_runtime(request *r)
         return false;
     r->runtime = (attnd_runtime)ATTND_RUNTIME_INIT;
     r->runtime.threads = (int)threads;
-    r->runtime.parallel = openmp ? run_on_openmp : NULL;
+    r->runtime.parallel = openmp ? run_on_torch_threads : NULL;
     r->runtime.interrupted = run_signal_handlers;
     r->runtime.has_device = r->gpu >= 0;
     r->runtime.device = r->runtime.has_device ? (int)r->gpu : 0;

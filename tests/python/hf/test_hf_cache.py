@@ -5,6 +5,7 @@ import functools
 import inspect
 
 import pytest
+import torch
 from torch.autograd import forward_ad
 
 import attnd
@@ -183,3 +184,29 @@ def test_a_copy_of_a_wrapped_model_runs_on_its_own_weights():
     model.lm_head.weight.zero_()
     with attnd.hf.Cache(clone) as cache:
         assert_close(clone(**inputs, cache=cache).logits, eager(**inputs).logits)
+
+
+def decode_after_a_prefill(model, **options):
+    ids = batch("xxxxxx")["input_ids"]
+    with torch.no_grad():
+        cache = model(ids[:, :5], **options).cache
+        return model(ids[:, 5:], cache=cache).logits
+
+
+def test_a_later_layer_of_a_decode_step_has_its_own_scale():
+    model, eager = twins("llama")
+    for each in (model, eager):
+        each.model.layers[1].self_attn.scaling *= 50
+    ours = decode_after_a_prefill(model, cache=attnd.hf.Cache(model))
+    assert_close(ours, decode_after_a_prefill(eager))
+
+
+def test_a_later_layer_of_a_decode_step_has_its_own_options_checked():
+    def add_indices(_, arguments, options):
+        decodes = options["hidden_states"].shape[1] == 1
+        return arguments, {**options, "indices": 1 if decodes else None}
+
+    model = build("llama")
+    model.model.layers[1].self_attn.register_forward_pre_hook(add_indices, with_kwargs=True)
+    with pytest.raises(attnd.Unsupported, match="indices"):
+        decode_after_a_prefill(model, cache=attnd.hf.Cache(model))

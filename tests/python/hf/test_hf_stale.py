@@ -207,12 +207,24 @@ def test_a_gpus_checksum_covers_every_part_of_every_tensor(offset):
     assert len(set(seen)) == len(seen) == 15
 
 
-def test_the_checksum_does_not_depend_on_the_threads(monkeypatch):
-    tensors = [torch.arange(size) for size in range(9)]
-    alone = _model_hash.checksum(tensors)
-    monkeypatch.setattr(_model_hash, "_BYTES_A_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert _model_hash.checksum(tensors) == alone
+def test_the_checksum_depends_on_every_piece_and_not_on_threads_or_strides():
+    piece = 1 << 20
+    tensors = [torch.ones(size, dtype=torch.uint8) for size in (3, 0, piece, 2 * piece + 1, 6)]
+    seen = [_model_hash.checksum(tensors)]
+    for tensor in tensors:
+        for place in {0, piece - 1, piece, len(tensor) - 1}:
+            if 0 <= place < len(tensor):
+                tensor[place] = 0
+                seen.append(_model_hash.checksum(tensors))
+    assert len(set(seen)) == len(seen) == 11
+
+    strided = [each.repeat_interleave(2)[::2] if i % 2 else each for i, each in enumerate(tensors)]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 2)
+    try:
+        assert _model_hash.checksum(tensors) == _model_hash.checksum(strided) == seen[-1]
+    finally:
+        torch.set_num_threads(threads)
 
 
 # Models that cannot be read
@@ -397,7 +409,7 @@ def test_a_cache_refuses_a_pass_after_an_optimizer_step_but_not_after_an_idle_wr
 
 def test_a_generation_hashes_the_weights_no_more_often_for_being_long(shared, monkeypatch):
     hashed, model, real_hash = [], build("llama"), _model_hash._hash
-    monkeypatch.setattr(_model_hash, "_hash", lambda each: hashed.append(each) or real_hash(each))
+    monkeypatch.setattr(_model_hash, "_hash", lambda each: hashed.extend(each) or real_hash(each))
 
     def reads(call, *arguments, **options):
         hashed.clear()

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 import attnd
 
-from ._model import tokens_of, uses_attnd
+from ._model import modules_in, tokens_of, uses_attnd
 from ._packed import detect_packing
 
 ActiveAdapters = tuple[frozenset[tuple[str, Any]], ...]
@@ -18,7 +18,7 @@ def adapter_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     """PEFT's tuner layers. In those `disable_adapters` is a property, and in a model a method."""
     return [
         each
-        for each in model.modules()
+        for each in modules_in(model)
         if isinstance(getattr(type(each), "disable_adapters", None), property)
     ]
 

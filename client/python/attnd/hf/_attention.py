@@ -10,7 +10,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 import attnd
 
-from ._cache import CachedStates
+from ._forward_pass import CachedStates, Keys, Values
 from ._mask import (
     FULL,
     OUTPUT_AT_PADDING,
@@ -35,6 +35,12 @@ def attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:  # [batch, new columns, heads, value dim], and no weights
+    arguments = attention_mask, scaling, options
+    if type(key) is Keys and type(value) is Values and not dropout:
+        out = key.forward_pass.decode_as_before(query, key, value, arguments)
+        if out is not None:
+            return out, None
+
     check_options(options)
     dropout = dropout if module.training else 0.0
     if isinstance(attention_mask, Mask):
@@ -49,7 +55,8 @@ def attention(
 
     if isinstance(key, CachedStates) and isinstance(value, CachedStates):
         check_cacheable(dropout, options)
-        return key.forward_pass.attend(query, key, value, mask.pattern, scores), None
+        decisive = arguments if attention_mask is mask else None  # else the module has a say
+        return key.forward_pass.attend(query, key, value, mask.pattern, scores, decisive), None
     if isinstance(key, CachedStates) or isinstance(value, CachedStates):
         raise attnd.Unsupported("the model pairs cached keys or values with others")
     if not (pattern := mask.pattern).checked:

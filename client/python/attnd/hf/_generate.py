@@ -9,11 +9,12 @@ import torch
 
 import attnd
 
-from ._cache import Batch, Cache, OneCallCache, Store
+from ._cache import Cache, OneCallCache
 from ._generate_arguments import GenerateArguments
 from ._hooks import guard_ids
 from ._prefix_sharing import ModelIdentity, SharingBatch, SharingCache, reasons_not_to_share
 from ._resume import check_resumable, continue_from, take_over
+from ._store import Batch, Store
 
 
 def generate(

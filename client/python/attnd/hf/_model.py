@@ -24,6 +24,23 @@ class Layer(NamedTuple):
     window: int | None  # beyond which transformers' own cache would forget
 
 
+def modules_in(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Module.modules(), but breadth first, and ten times as fast for building no names."""
+    found, seen = [module], {module}
+    for parent in found:
+        for child in parent._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def parameters_in(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Likewise for Module.parameters(). One that two modules share comes twice."""
+    owned = (each for owner in modules_in(module) for each in owner._parameters.values())
+    return [each for each in owned if each is not None]
+
+
 def models_in(module: torch.nn.Module) -> list[PreTrainedModel]:
     """The transformers models in `module`, which may be an adapter's wrapper, outermost first."""
     return [each for each in module.modules() if isinstance(each, PreTrainedModel)]

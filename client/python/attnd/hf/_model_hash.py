@@ -2,28 +2,31 @@
 
 import contextlib
 import copyreg
-import ctypes
 import enum
 import functools
 import hashlib
+import itertools
+import operator
 import sys
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from huggingface_hub.constants import HF_HUB_CACHE
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from attnd import _binding
+
 from ._hooks import unwrap
-from ._model import IMPLEMENTATION
+from ._model import IMPLEMENTATION, modules_in, parameters_in
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype}
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _LIBRARIES = {"attnd", "torch", "transformers", *sys.stdlib_module_names}
 _LAYER_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 
@@ -101,15 +104,15 @@ class WeightVersions:
     """The parameters' version counters: cheap enough for every pass, but miss some writes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        counted = (each for each in model.parameters() if not each.is_inference())
-        self._versions = [(each, self._of(each)) for each in counted]
+        self._parameters = [each for each in parameters_in(model) if not each.is_inference()]
+        self._versions = self._read()
 
     def changed(self) -> bool:
-        return any(self._of(each) != version for each, version in self._versions)
+        return self._read() != self._versions
 
-    @staticmethod
-    def _of(parameter: torch.Tensor) -> int:
-        return parameter._version + _steps.get(id(parameter), 0)
+    def _read(self) -> list[int | None]:
+        versions = map(operator.attrgetter("_version"), self._parameters)
+        return [*versions, *map(_steps.get, map(id, self._parameters))]
 
 
 class _Hasher:
@@ -122,9 +125,9 @@ class _Hasher:
         self._seen: dict[int, tuple[int, object]] = {}
 
     def weights(self, model: torch.nn.Module) -> bytes:
-        for kind in {type(each) for each in model.modules()}:
+        for kind in set(map(type, modules_in(model))):
             _check_local(kind)
-        return self.digest(list(model.parameters()))
+        return self.digest(parameters_in(model))
 
     def digest(self, value: object) -> bytes:
         """The hash of `value` and of the earlier calls' values, which are not read again."""
@@ -195,7 +198,7 @@ class _Hasher:
     def _tensor_parts(self, tensor: Any) -> list[object]:
         kind = type(tensor)
         parts: list[object] = [tensor.dtype, str(list(tensor.shape))]
-        if kind not in (torch.Tensor, torch.nn.Parameter):  # as quantised weights are
+        if kind not in _PLAIN_TENSORS:  # as quantised weights are
             parts += [kind, _attributes(tensor)]
             if is_traceable_wrapper_subclass(tensor):
                 names, context = tensor.__tensor_flatten__()
@@ -208,8 +211,10 @@ class _Hasher:
             raise _UnreadableError("the values of a sparse or torch.ao tensor cannot be read")
         if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().nbytes()):
             raise _UnreadableError("some of the model's weights are offloaded")
-        with torch._C.DisableTorchFunctionSubclass():
-            self._tensors.append(tensor.detach().resolve_conj().resolve_neg())
+        if kind not in _PLAIN_TENSORS or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor = tensor.detach().resolve_conj().resolve_neg()
+        self._tensors.append(tensor)
         return parts
 
 
@@ -295,7 +300,6 @@ _ROW_BYTES = 8192  # a row's sums stay below 2^27, so they are exact in int32
 _SUMS = 8  # for each row
 _MIN_ROWS = 17  # that torch._int_mm takes on a GPU
 _ALIGNMENT = 16  # in bytes, that cuBLAS needs
-_BYTES_A_THREAD = 64 << 20  # less is not worth starting a thread for
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> bytes:
@@ -311,18 +315,16 @@ def checksum(tensors: Iterable[torch.Tensor]) -> bytes:
     for device, group in by_device.items():
         on_host += group if device.type == "cpu" else [_shrink([_shrink(group, 0)], 1).cpu()]
 
-    size = sum(each.nbytes for each in on_host)
-    threads = min(torch.get_num_threads(), size // _BYTES_A_THREAD)
-    if threads < 2:
-        return xxhash.xxh3_128_digest(b"".join(map(_hash, on_host)))
-    with ThreadPoolExecutor(threads) as pool:
-        return xxhash.xxh3_128_digest(b"".join(pool.map(_hash, on_host)))
+    hashes = hashlib.sha256()
+    for in_place, run in itertools.groupby(on_host, torch.Tensor.is_contiguous):
+        for dense in [list(run)] if in_place else ([each.contiguous()] for each in run):
+            hashes.update(_hash(dense))
+    return hashes.digest()
 
 
-def _hash(tensor: torch.Tensor) -> bytes:
-    # Tensor.numpy() would make the storage one that can never be resized.
-    dense = tensor.cpu().contiguous()
-    return xxhash.xxh3_128((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).digest()
+def _hash(dense: list[torch.Tensor]) -> bytes:
+    spans = array("Q", [number for each in dense for number in (each.data_ptr(), each.nbytes)])
+    return _binding.hash_spans(spans.tobytes())
 
 
 def _shrink(tensors: list[torch.Tensor], level: int) -> torch.Tensor:

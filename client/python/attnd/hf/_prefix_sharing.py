@@ -25,11 +25,12 @@ from transformers import PreTrainedModel
 
 import attnd
 
-from ._cache import Batch, OneCallCache, Store, digest
+from ._cache import OneCallCache
 from ._generate_arguments import GenerateArguments, Prompt
 from ._hooks import find_hooks
 from ._mask import MaskPattern, Unpadder
 from ._model_hash import ModelHash, WeightVersions, hash_model
+from ._store import Batch, Store, digest
 
 # ---- Whether equal ids mean equal keys ----
 

@@ -16,9 +16,9 @@ from transformers.generation.streamers import BaseStreamer
 
 import attnd
 
-from ._cache import Store, digest
 from ._generate_arguments import GenerateArguments
 from ._prefix_sharing import ModelIdentity
+from ._store import Store, digest
 
 # Settings that keep state outside the ids, or treat the prompt apart from the tokens after it,
 # each with the value that turns it off.
