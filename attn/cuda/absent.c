@@ -1,5 +1,6 @@
-// Stubs of cuda.h, local.h and decode_tables.h for a build without nvcc.
+// Stubs of cuda.h, local.h, local_resident.h and decode_tables.h for a build without nvcc.
 #include "attn/cuda/decode_tables.h"
+#include "attn/cuda/local_resident.h"
 
 int cuda_device_count(fault *why)
 {
@@ -83,6 +84,15 @@ bool cuda_fence_wait(cuda_local *local, cuda_fence *fence, fault *why)
 bool cuda_local_check_no_refusal(cuda_local *local, fault *why)
 {
     return true;
+}
+
+struct cuda_resident *cuda_local_resident_create(void)
+{
+    return NULL;
+}
+
+void cuda_local_resident_destroy(cuda_local *local, struct cuda_resident *resident)
+{
 }
 
 cuda_decode_tables *cuda_decode_tables_create(cuda_local *local, cuda_decode_shape shape,

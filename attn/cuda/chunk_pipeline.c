@@ -19,18 +19,31 @@ bool cuda_pipeline_open(cuda_pipeline *pipeline, const cuda_gpu *gpu,
     return ok;
 }
 
+// Unlike the stream's own buffers, the resident lists are small, and go only with everything else.
+static bool trim_chunk(cuda_chunk *chunk, fault *why)
+{
+    CUstream stream = chunk->stream.handle;
+    bool is_resident = chunk->resident.page_ids.device || chunk->resident.items.device;
+    return cuda_stream_trim(&chunk->stream, 0, why) &&
+           (!is_resident || (cuda_resident_release(&chunk->resident, stream, why) &&
+                             CUDA(why, cuStreamSynchronize, stream)));
+}
+
 bool cuda_pipeline_close(cuda_pipeline *pipeline, fault *why)
 {
     bool ok = true;
     for (int i = 0; i < CUDA_CHUNK_STREAMS && ok; i++)
-        ok = cuda_stream_close(&pipeline->chunks[i].stream, why);
+        ok = trim_chunk(&pipeline->chunks[i], why) &&
+             cuda_stream_close(&pipeline->chunks[i].stream, why);
     return ok && cuda_stream_group_close(&pipeline->stream_group, why);
 }
 
 void cuda_pipeline_free(cuda_pipeline *pipeline)
 {
-    for (int i = 0; i < CUDA_CHUNK_STREAMS; i++)
+    for (int i = 0; i < CUDA_CHUNK_STREAMS; i++) {
         cuda_staging_free(&pipeline->chunks[i].staging);
+        cuda_resident_free(&pipeline->chunks[i].resident);
+    }
     cuda_launcher_free(&pipeline->launcher);
 }
 
@@ -38,7 +51,7 @@ bool cuda_pipeline_trim(cuda_pipeline *pipeline, fault *why)
 {
     bool ok = true;
     for (int i = 0; i < CUDA_CHUNK_STREAMS && ok; i++)
-        ok = cuda_stream_trim(&pipeline->chunks[i].stream, 0, why);
+        ok = trim_chunk(&pipeline->chunks[i], why);
     cuda_pipeline_free(pipeline);
     return ok;
 }
@@ -62,6 +75,7 @@ static bool enqueue_chunk(cuda_pipeline *pipeline, cuda_chunk *chunk, const attn
     part.count = attn_span_length(sequences);
     cuda_stream *stream = &chunk->stream;
     cuda_stream_start_timing(stream);
+    chunk->staging.resident = &chunk->resident;
     return attn_cancel_check(pipeline->stream_group.cancel, why) &&
            cuda_enqueue(&pipeline->launcher, stream, &chunk->staging, &part, operation,
                         sequences.begin, why) &&
@@ -96,14 +110,14 @@ static bool run_chunks(cuda_pipeline *pipeline, const attn_batch *batch, cuda_op
 }
 
 // After a failure. The caller may free the batch's memory at once, so no kernel may be left
-// running.
+// running. The resident lists go, since the device may lack their last changes.
 static bool abandon_chunks(cuda_pipeline *pipeline, fault *why)
 {
     uint32_t first_non_finite;
     bool ok = cuda_stream_group_cancel(&pipeline->stream_group, why);
     for (int i = 0; i < CUDA_CHUNK_STREAMS && ok; i++)
         ok = cuda_stream_synchronize(&pipeline->chunks[i].stream, why) &&
-             cuda_stream_trim(&pipeline->chunks[i].stream, 0, why);
+             trim_chunk(&pipeline->chunks[i], why);
     return ok && cuda_stream_group_end_batch(&pipeline->stream_group, &first_non_finite, why);
 }
 

@@ -16,6 +16,7 @@
 typedef struct {
     cuda_stream stream;
     cuda_staging staging;
+    cuda_resident resident;
 } cuda_chunk;
 
 // Zero it to start.

@@ -4,6 +4,7 @@
 
 #include "attn/cuda/inline_upload.h"
 #include "attn/cuda/local_context.h"
+#include "attn/cuda/page_ids.h"
 
 #define WORD_BYTES ((int64_t)sizeof(cuda_word))
 // The header's int32s: is_open in a word of its own, has_run [layers] and ends [rows].
@@ -113,17 +114,12 @@ cuda_device_pages cuda_decode_tables_pages(const cuda_decode_tables *tables, int
 static bool send_row(const cuda_decode_tables *tables, cuda_inline_upload *upload, int64_t first,
                      attn_page_table table, int64_t length, fault *why)
 {
-    int64_t *ids = (int64_t *)tables->ids.host + first;
-    int64_t end = length / tables->shape.page_size + 1;
-    attn_span changed = {end, 0};
-    for (int64_t page = table.first; page < end; page++) {
-        int64_t id = (int64_t)cuda_address(table.pages[page - table.first].memory) - CUDA_PAGE_0;
-        if (ids[page] != id)
-            changed = (attn_span){min64(changed.begin, page), page + 1};
-        ids[page] = id;
-    }
-    int64_t size = sizeof *ids;
-    return changed.end == 0 ||
+    first += table.first;
+    int64_t count = length / tables->shape.page_size + 1 - table.first;
+    attn_span changed =
+        cuda_page_ids_update((int64_t *)tables->ids.host + first, count, table.pages, count);
+    int64_t size = sizeof(int64_t);
+    return changed.begin == changed.end ||
            send(upload, &tables->ids,
                 (attn_span){(first + changed.begin) * size, (first + changed.end) * size}, why);
 }

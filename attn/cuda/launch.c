@@ -171,6 +171,12 @@ static bool upload_lists(launch_context *ctx, int64_t counters, char *addresses[
     int64_t bytes = 0;
     for (int i = 0; i < LISTS; i++)
         bytes += cuda_copy_bytes(&lists[i]);
+    // A step's layers have the same items. Descriptors differ by layer, and kernels write counters.
+    cuda_resident *resident = ctx->staging->resident;
+    if (resident && ctx->batch->page_size && !counters && cuda_resident_fits(bytes))
+        return cuda_resident_upload(&resident->items, ctx->stream,
+                                    ctx->batch->sequences->table.pages, lists, COUNTERS, addresses,
+                                    ctx->why);
     if (!cuda_stream_reserve(ctx->stream, &ctx->stream->items, bytes, "the work items", ctx->why))
         return false;
 
@@ -203,7 +209,7 @@ static bool launch_plan(launch_context *ctx, kernel_launch *launches, int64_t co
         return true;
 
     bool persistent = launches->kernel->launch.wgmma_block != 0; // only wgmma's are persistent
-    char *lists[LISTS];
+    char *lists[LISTS] = {0};
     if ((persistent && !build_tma_descriptors(ctx, launches)) ||
         !upload_lists(ctx,
                       persistent ? ceil_div(task_count(ctx, launches), CUDA_TASKS_PER_COUNTER) : 0,
@@ -561,6 +567,9 @@ static bool stage(cuda_stream *stream, cuda_staging *staging, const attn_batch *
                   cuda_operation operation, fault *why)
 {
     cuda_buffer *buffer = &stream->tensors;
+    if (staging->resident && operation != CUDA_APPEND &&
+        !cuda_page_ids_keep(&staging->ids, staging->resident, stream, batch, why))
+        return false;
     if (!cuda_stage_for_device(staging, batch, operation, buffer->memory, why))
         return false;
     return staging->bytes <= buffer->bytes ||

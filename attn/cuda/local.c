@@ -164,9 +164,12 @@ static bool enqueue(const cuda_local *local, const attn_batch *batch, cuda_opera
     cuda_inline_upload upload;
     cuda_inline_upload_init(&upload, launcher.table, caller->stream);
     cuda_stream stream = {&group, caller->stream, .caller = caller, .inline_upload = &upload};
-    cuda_staging staging = {.planned_on_device = caller->pages != NULL};
+    cuda_staging staging = {.planned_on_device = caller->pages != NULL,
+                            .resident = caller->resident};
 
     bool ok = cuda_enqueue(&launcher, &stream, &staging, batch, operation, 0, why);
+    if (!ok && caller->resident)
+        cuda_resident_forget(caller->resident);
     fault later;
     ok = cuda_stream_release_buffers(&stream, ok ? why : &later) && ok;
     cuda_staging_free(&staging);

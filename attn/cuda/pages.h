@@ -19,7 +19,7 @@ static inline int64_t cuda_page_size(const attn_batch *batch)
 // The addresses of `slots` in one layer of a page. The layer begins at `layer`.
 cuda_key_run cuda_key_run_in(const attn_kv_shape *kv, int64_t page_size, char *layer,
                              attn_span slots);
-// The batch's layer of the page whose id is 0, when the GPU plans a cache's step: see CUDA_PAGE_0.
+// The batch's layer of the page whose id is 0, in a cache: see CUDA_PAGE_0.
 cuda_key_run cuda_page_0(const attn_batch *batch);
 // The longest prefix of `keys` that lies at one stride. It only computes addresses.
 cuda_key_run cuda_key_run_at(const attn_batch *batch, const attn_sequence *sequence,

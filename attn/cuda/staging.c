@@ -295,35 +295,10 @@ static bool stage_roles(const stager *st, uint32_t roles)
     return true;
 }
 
-// The pages that hold the sequence's visible keys.
-static attn_span pages_read(const attn_batch *batch, const attn_sequence *sequence)
-{
-    attn_span keys = attn_all_visible_keys(batch, sequence);
-    int64_t size = cuda_page_size(batch);
-    return keys.begin == keys.end ? (attn_span){0}
-                                  : (attn_span){(sequence->first_slot + keys.begin) / size,
-                                                ceil_div(sequence->first_slot + keys.end, size)};
-}
-
-// Presents a cache's pages as a client's own paged K and V (caller_pages), with a stride of 1: a
-// page's id is its distance from the first page, in bytes.
-static void list_cache_pages(const attn_batch *batch, cuda_sequence *staged, attn_span pages,
-                             int64_t *ids)
-{
-    attn_sequence *sequence = &staged->base;
-    int64_t key = pages.begin * batch->page_size;
-    cuda_key_run run = cuda_key_run_at(batch, sequence, (attn_span){key, key});
-    sequence->k = run.first.k;
-    sequence->v = run.first.v;
-    staged->scales = run.scales;
-    const attn_page *table = sequence->table.pages + (pages.begin - sequence->table.first);
-    for (int64_t i = 0; i < attn_span_length(pages); i++)
-        ids[i] = (int64_t)(cuda_address(table[i].memory) - cuda_address(table[0].memory));
-}
-
-// Likewise if the plan kernel is to give the ids.
+// A cache's page ids count bytes from page 0: see page_ids.h.
 static void start_from_page_0(cuda_staging *staging)
 {
+    staging->batch.caller_pages.k_stride = staging->batch.caller_pages.v_stride = 1;
     cuda_key_run page_0 = cuda_page_0(&staging->batch);
     for (cuda_sequence *s = staging->sequences; s < staging->sequences + staging->batch.count;
          s++) {
@@ -333,43 +308,50 @@ static void start_from_page_0(cuda_staging *staging)
     }
 }
 
-static bool list_pages(const stager *st)
+// Changes to resident ids travel in the buffer's upload, and the copy kernel puts them in place.
+static bool stage_page_id_changes(const stager *st)
+{
+    const cuda_copy_list *changes = &st->staging->ids.changes;
+    for (int64_t i = 0; i < changes->count; i++) {
+        cuda_copy change = changes->at[i];
+        if (!stage_rows(st, change, &change.from) ||
+            !list_copy(st, &st->staging->device_copies, change))
+            return false;
+    }
+    return true;
+}
+
+static bool stage_all_page_ids(const stager *st)
+{
+    cuda_page_ids *ids = &st->staging->ids;
+    if (!cuda_page_ids_list(ids, st->batch, st->why))
+        return false;
+    int64_t *staged = allocate_staged(st, ids->count, sizeof *staged);
+    st->staging->page_ids_on_device = staged;
+    return add_copy(st, cuda_flat_copy(ids->host, staged, ids->count * (int64_t)sizeof *staged));
+}
+
+static bool stage_pages(const stager *st)
 {
     cuda_staging *staging = st->staging;
-    const attn_batch *batch = st->batch;
-    if (batch->page_size)
-        staging->batch.caller_pages.k_stride = staging->batch.caller_pages.v_stride = 1;
-    if (staging->planned_on_device) {
-        if (batch->page_size)
-            start_from_page_0(staging);
+    if (st->batch->page_size)
+        start_from_page_0(staging);
+    if (staging->planned_on_device)
         return true;
-    }
-    int64_t count = 0;
-    for (int64_t i = 0; i < batch->count; i++)
-        count += attn_span_length(pages_read(batch, &batch->sequences[i]));
-    if (!CUDA_GROW(staging->page_ids, staging->page_capacity, count + 1, "page tables", st->why))
+    const cuda_page_ids *ids = &staging->ids;
+    staging->page_ids_on_device = ids->device;
+    if (!(ids->device ? stage_page_id_changes(st) : stage_all_page_ids(st)))
         return false;
-    int64_t *ids = staging->page_ids;
-
-    int64_t *staged = allocate_staged(st, count, sizeof *ids);
-    staging->page_ids_on_device = staged;
-    for (int64_t i = 0, used = 0; i < batch->count; i++) {
-        attn_sequence *sequence = &staging->sequences[i].base;
-        attn_span pages = pages_read(batch, sequence);
-        int64_t length = attn_span_length(pages);
-        if (length > 0 && batch->page_size)
-            list_cache_pages(batch, &staging->sequences[i], pages, ids + used);
-        else if (length > 0)
-            memcpy(ids + used, sequence->page_ids + pages.begin, (size_t)length * sizeof *ids);
-        sequence->page_ids = cuda_offset(staged, (used - pages.begin) * (int64_t)sizeof *ids);
-        used += length;
-    }
-    return add_copy(st, cuda_flat_copy(ids, staged, count * (int64_t)sizeof *ids));
+    staging->page_ids = ids->host;
+    for (int64_t i = 0; i < st->batch->count; i++)
+        staging->sequences[i].base.page_ids =
+            cuda_offset(staging->page_ids_on_device, ids->origins[i] * (int64_t)sizeof *ids->host);
+    return true;
 }
 
 attn_span cuda_page_ids_read(const cuda_staging *staging, const attn_sequence *sequence)
 {
-    attn_span pages = pages_read(&staging->batch, sequence);
+    attn_span pages = cuda_pages_read(&staging->batch, sequence);
     int64_t bytes =
         (int64_t)(cuda_address(sequence->page_ids) - cuda_address(staging->page_ids_on_device));
     int64_t first = bytes / (int64_t)sizeof(int64_t) + pages.begin;
@@ -492,7 +474,7 @@ bool cuda_stage_for_device(cuda_staging *staging, const attn_batch *batch, cuda_
     int64_t bytes = batch->count * (int64_t)sizeof *staging->sequences;
     if (!add_copy(&st, cuda_flat_copy(staging->sequences, allocate_staged(&st, bytes, 1), bytes)) ||
         (appends && !stage_new_keys(st)) ||
-        (reads_pages(batch, operation) && !(on_host & CUDA_KEY_ROLES) && !list_pages(&st)) ||
+        (reads_pages(batch, operation) && !(on_host & CUDA_KEY_ROLES) && !stage_pages(&st)) ||
         !stage_roles(&st, cuda_inputs_of(batch, operation) & on_host))
         return false;
     st.is_output = true;
@@ -517,7 +499,7 @@ void cuda_staging_free(cuda_staging *staging)
 {
     free(staging->sequences);
     free(staging->new_keys);
-    free(staging->page_ids);
+    cuda_page_ids_free(&staging->ids);
     free(staging->inputs.at);
     free(staging->outputs.at);
     free(staging->device_copies.at);

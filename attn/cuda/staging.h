@@ -9,7 +9,7 @@
 // module only lists the copies, and never calls the driver.
 #pragma once
 
-#include "attn/cuda/copy.h"
+#include "attn/cuda/page_ids.h"
 
 typedef enum {
     CUDA_APPEND,
@@ -58,9 +58,11 @@ typedef struct {
     bool aligned;           // see cuda_params
     bool planned_on_device; // set by its owner; then the page table is not staged
 
-    int64_t *page_ids; // as the kernels see them, but in host memory
+    cuda_resident *resident; // optional, and set by its owner
+    cuda_page_ids ids;
+    const int64_t *page_ids; // as the kernels see them, but in host memory
     const int64_t *page_ids_on_device;
-    int64_t sequence_capacity, new_key_capacity, page_capacity;
+    int64_t sequence_capacity, new_key_capacity;
 } cuda_staging;
 
 // Stages for the kernels, in device memory at `base`. If staging->bytes turns out larger than that

@@ -273,6 +273,15 @@ void *cuda_stream_allocate(cuda_stream *stream, int64_t bytes, fault *why)
     return cuda_gpu_allocate(group->pool, stream->handle, bytes, why);
 }
 
+void *cuda_stream_allocate_for(cuda_stream *stream, int64_t bytes, const char *what, fault *why)
+{
+    void *memory = cuda_stream_allocate(stream, bytes, why);
+    if (!memory && why->code == FAULT_RESOURCE_EXHAUSTED)
+        fault_set(why, FAULT_RESOURCE_EXHAUSTED, "cuda:%d is out of memory: %s need %ld MiB",
+                  stream->group->gpu->ordinal, what, ceil_div(bytes, MIB));
+    return memory;
+}
+
 bool cuda_stream_reserve(cuda_stream *stream, cuda_buffer *buffer, int64_t bytes, const char *what,
                          fault *why)
 {
@@ -281,13 +290,10 @@ bool cuda_stream_reserve(cuda_stream *stream, cuda_buffer *buffer, int64_t bytes
     int64_t size = stream->caller ? round_up(bytes, BUFFER_ALIGNMENT) : cuda_buffer_size_for(bytes);
     if (!release(stream, buffer, why))
         return false;
-    char *memory = cuda_stream_allocate(stream, size, why);
-    if (!memory)
-        return why->code == FAULT_RESOURCE_EXHAUSTED &&
-               FAIL(why, FAULT_RESOURCE_EXHAUSTED, "cuda:%d is out of memory: %s need %ld MiB",
-                    stream->group->gpu->ordinal, what, ceil_div(size, MIB));
-    *buffer = (cuda_buffer){memory, size};
-    return true;
+    char *memory = cuda_stream_allocate_for(stream, size, what, why);
+    if (memory)
+        *buffer = (cuda_buffer){memory, size};
+    return memory != NULL;
 }
 
 bool cuda_stream_release_buffers(cuda_stream *stream, fault *why)

@@ -96,6 +96,8 @@ bool cuda_stream_close(cuda_stream *stream, fault *why);
 // A stream-ordered allocation from the group's pool. It never takes memory that
 // cuda_gpu_reserve_pages has reserved.
 void *cuda_stream_allocate(cuda_stream *stream, int64_t bytes, fault *why);
+// Likewise. If memory is short, the error says that `what` need it.
+void *cuda_stream_allocate_for(cuda_stream *stream, int64_t bytes, const char *what, fault *why);
 
 // A buffer that grows loses its contents. `what` is for the error.
 bool cuda_stream_reserve(cuda_stream *stream, cuda_buffer *buffer, int64_t bytes, const char *what,

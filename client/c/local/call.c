@@ -151,6 +151,7 @@ bool local_call_init(local_call *local, const attnd_attention *attention,
     local->originals.count = 0;
     local->output_bytes = 0;
     local->device_pages = NULL;
+    local->resident = NULL;
     local->call = (attn_call){.backward = gradients != NULL,
                               .has_scale = attention->has_scale,
                               .scale = attention->scale,
@@ -233,7 +234,7 @@ bool local_call_run(local_call *local, const attn_batch *batch, attn_passes pass
     report.tensor = NULL;
     bool ok = local->where.on_gpu
                   ? local_gpu_run(local->where.device, batch, passes, local->attention,
-                                  local->device_pages, &watch.token, &report, why)
+                                  local->device_pages, local->resident, &watch.token, &report, why)
                   : local_cpu_run(batch, passes, runtime, local->output_bytes, &watch.token,
                                   &report, why);
     if (!ok || (watch.token.cancelled && !attn_cancel_check(&watch.token, why)))

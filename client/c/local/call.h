@@ -16,6 +16,7 @@ typedef struct {
     const attnd_attention *attention;
     location where;                        // of its device tensors, if it has any
     const cuda_device_pages *device_pages; // NULL, unless the GPU is to plan the batch
+    struct cuda_resident *resident;        // NULL, or a mapped step's: see cuda_caller
 
     tensor_list originals;
     attn_tensor tensors[MAX_TENSORS]; // one for each of the originals

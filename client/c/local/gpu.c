@@ -49,7 +49,8 @@ local_gpu local_gpu_find(const char *uuid)
 
 bool local_gpu_run(int device, const attn_batch *batch, attn_passes passes,
                    const attnd_attention *attention, const cuda_device_pages *pages,
-                   const attn_cancel_token *cancel, attn_nan_report *report, fault *why)
+                   struct cuda_resident *resident, const attn_cancel_token *cancel,
+                   attn_nan_report *report, fault *why)
 {
     if ((device < 0 || device >= MAX_GPUS || !gpus[device].local) && !local_gpu_open(device, why))
         return false;
@@ -60,6 +61,7 @@ bool local_gpu_run(int device, const attn_batch *batch, attn_passes passes,
                           .release = runtime.release,
                           .seed = attention->device_seed,
                           .pages = pages,
+                          .resident = resident,
                           .cancel = cancel,
                           .wait = runtime.wait,
                           .wants_report = attention->report != NULL};

@@ -18,7 +18,8 @@ local_gpu local_gpu_find(const char *uuid);
 // Opens the GPU if need be, and runs the batch as cuda_local_run does.
 bool local_gpu_run(int device, const attn_batch *batch, attn_passes passes,
                    const attnd_attention *attention, const cuda_device_pages *pages,
-                   const attn_cancel_token *cancel, attn_nan_report *report, fault *why);
+                   struct cuda_resident *resident, const attn_cancel_token *cancel,
+                   attn_nan_report *report, fault *why);
 
 // Waits for every open GPU. Then, unless `report` is NULL, it takes one late NaN report.
 bool local_gpu_synchronize(attn_nan_report *report, fault *why);

@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include "attn/cache/draft_tree.h"
+#include "attn/cuda/local_resident.h"
 #include "base/clock.h"
+
+#define MAX_IDLE_RESIDENTS 4
 
 typedef struct mapping {
     list link;
@@ -12,6 +15,9 @@ typedef struct mapping {
     int64_t references; // by its steps, and by its id
     mapped_cache cache;
     id_map sequences; // of mapped_tables
+    // On a GPU, a step borrows one of these, and so finds the page tables that earlier steps sent.
+    struct cuda_resident *idle_residents[MAX_IDLE_RESIDENTS];
+    int idle_count;
 } mapping;
 
 // ---- Mappings ----
@@ -21,12 +27,34 @@ static void release_tables(void *tables)
     mapped_tables_release(tables);
 }
 
+static struct cuda_resident *borrow_resident(mapping *m)
+{
+    if (!m->cache.gpu.local)
+        return NULL;
+    return m->idle_count > 0 ? m->idle_residents[--m->idle_count] : cuda_local_resident_create();
+}
+
+static void return_resident(mapping *m, struct cuda_resident *resident)
+{
+    if (resident && m->idle_count < MAX_IDLE_RESIDENTS)
+        m->idle_residents[m->idle_count++] = resident;
+    else
+        cuda_local_resident_destroy(m->cache.gpu.local, resident);
+}
+
+static void destroy_idle_residents(mapping *m)
+{
+    while (m->idle_count > 0)
+        cuda_local_resident_destroy(m->cache.gpu.local, m->idle_residents[--m->idle_count]);
+}
+
 static void release_mapping(mapping *m)
 {
     if (--m->references > 0)
         return;
     list_remove(&m->link);
     id_map_destroy(&m->sequences, release_tables);
+    destroy_idle_residents(m);
     mapped_cache_destroy(&m->cache);
     free(m);
 }
@@ -75,9 +103,13 @@ void mapped_set_sweep(mapped_set *set)
 
 void mapped_set_trim(mapped_set *set)
 {
-    LIST_EACH (link, &set->mappings)
-        if (CONTAINER_OF(link, mapping, link)->cache.gpu.local)
-            mapped_cache_update(&CONTAINER_OF(link, mapping, link)->cache);
+    LIST_EACH (link, &set->mappings) {
+        mapping *m = CONTAINER_OF(link, mapping, link);
+        if (m->cache.gpu.local)
+            mapped_cache_update(&m->cache);
+        if (m->sequences.count == 0)
+            destroy_idle_residents(m);
+    }
 }
 
 void mapped_set_disown(mapped_set *set)
@@ -148,6 +180,7 @@ static void free_if_unused(mapped_step *step)
     for (int64_t i = 0; i < step->view.count; i++)
         mapped_tables_release(step->tables[i]);
     kv_view_release(&step->view);
+    return_resident(step->mapping, step->resident);
     release_mapping(step->mapping);
     block_cache_release(step);
 }
@@ -184,6 +217,7 @@ static mapped_step *create_step(mapped_set *set, mapping *m, const Attnd__BeginS
     step->cache = m->id;
     step->mapping = m;
     step->gpu = m->cache.gpu;
+    step->resident = borrow_resident(m);
     step->is_listed = true;
     step->view = (kv_step_view){.layers = m->cache.layers,
                                 .layer_count = m->cache.layer_count,

@@ -31,9 +31,10 @@ typedef struct {
     kv_step_view view;
     local_gpu gpu; // its cache's
     cuda_fence fence;
-    attnd_decode_plan *plan;   // that is bound to it, or NULL
-    int64_t touch_interval_ns; // the longest that it may be in use without telling the daemon
-    int64_t touched_ns;        // when it last did
+    struct cuda_resident *resident; // its page tables on the GPU, or NULL
+    attnd_decode_plan *plan;        // that is bound to it, or NULL
+    int64_t touch_interval_ns;      // the longest that it may be in use without telling the daemon
+    int64_t touched_ns;             // when it last did
 
     int64_t *versions;      // [view.count], for its BeginStep
     mapped_tables **tables; // [view.count]
@@ -58,7 +59,8 @@ bool mapped_set_has(mapped_set *set, uint64_t cache);
 int mapped_set_add(mapped_set *set, uint64_t cache, const Attnd__OpenCache *open, local_gpu gpu);
 // Unmaps the caches that have been dropped.
 void mapped_set_sweep(mapped_set *set);
-// Unmaps the GPU memory that the daemon has freed.
+// Unmaps the GPU memory that the daemon has freed, and frees the page tables on the GPU of caches
+// that have no sequence here.
 void mapped_set_trim(mapped_set *set);
 
 // Before a request is framed, which this may add to. If it is a CommitStep or an AbortStep, no

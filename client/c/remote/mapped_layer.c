@@ -80,10 +80,11 @@ static bool run(mapped_step *step, int64_t layer, const attnd_attention *attenti
     kv_step_view *view = &step->view;
     local_call local;
     attn_batch batch = {0};
-    bool ok = local_call_init(&local, attention, NULL, why) &&
-              local_call_move_to(&local, step->gpu, why) &&
-              kv_view_batch(view, layer, &local.call, &batch, why) &&
-              run_batch(&local, view, layer, &batch, why);
+    bool ok = local_call_init(&local, attention, NULL, why);
+    local.resident = step->resident;
+    ok = ok && local_call_move_to(&local, step->gpu, why) &&
+         kv_view_batch(view, layer, &local.call, &batch, why) &&
+         run_batch(&local, view, layer, &batch, why);
     attn_batch_free(&batch);
     local_call_end(&local);
     return ok;

@@ -3,9 +3,10 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "attn/check/pages.h"
 #include "attn/coalesce.h"
 #include "attn/cpu/cpu.h"
-#include "attn/cuda/stream.h"
+#include "attn/cuda/resident.h"
 #include "tests/c/support/mirror.h"
 #include "tests/c/support/training.h"
 
@@ -147,6 +148,98 @@ static void slabs_come_and_go_without_a_sync_and_their_memory_returns_to_the_dev
     backend->destroy(backend);
 }
 
+static int64_t nonzero_words(const char *memory, int64_t bytes)
+{
+    uint32_t *words = malloc((size_t)bytes);
+    assert_succeeds(
+        CUDA(&why, cuMemcpyDtoHAsync, words, cuda_address(memory), (size_t)bytes, NULL) &&
+        CUDA(&why, cuStreamSynchronize, NULL));
+    int64_t count = 0;
+    for (int64_t i = 0; i < bytes / (int64_t)sizeof *words; i++)
+        count += words[i] != 0;
+    free(words);
+    return count;
+}
+
+// The emulator's new memory is never zeros, and a GPU's may be what the last segment held.
+static void a_segment_holds_nothing_of_an_earlier_one_once_it_is_ready(void **state)
+{
+    (void)state;
+    attn_backend *backend = gpu_backend(GPU_ALL_FAMILIES, false);
+    for (int round = 0; round < 2; round++) {
+        attn_segment segments[2] = {{.bytes = 2 * MIB}, {.bytes = 4 * MIB}};
+        for (attn_segment *s = segments; s < segments + COUNT_OF(segments); s++) {
+            assert_succeeds(backend->segments->create(backend, s, &why));
+            assert_false(backend->segments->is_ready(s));
+        }
+        assert_succeeds(backend->segments->make_ready(backend, &why));
+        for (attn_segment *s = segments; s < segments + COUNT_OF(segments); s++) {
+            assert_true(backend->segments->is_ready(s));
+            assert_int_equal(nonzero_words(s->memory, s->bytes), 0);
+            assert_succeeds(CUDA(&why, cuMemsetD32Async, cuda_address(s->memory), 1,
+                                 (size_t)s->bytes / sizeof(uint32_t), NULL));
+            assert_int_equal(nonzero_words(s->memory, s->bytes), s->bytes / 4);
+            backend->segments->destroy(backend, s);
+        }
+    }
+    backend->destroy(backend);
+}
+
+static attn_batch one_sequence(const problem *p)
+{
+    attn_batch batch;
+    assert_succeeds(attn_batch_from_call(
+        &batch, &p->call, (attn_offsets){(int64_t[]){0, p->q.view.shape[0]}, 2},
+        (attn_offsets){(int64_t[]){0, p->k.view.shape[0]}, 2}, &why));
+    return batch;
+}
+
+// The tables that stay on the GPU are found by their addresses, which say nothing of their pages.
+static void resident_page_ids_follow_any_change_and_take_bounded_memory(void **state)
+{
+    (void)state;
+    enum { PAGES = 1 << 15, TABLES = 100, PAGE = 4 };
+    const emu_interface *emulator = gpu_emulator("count device memory");
+    attn_backend *backend = gpu_backend(GPU_ALL_FAMILIES, false);
+    problem p;
+    attn_kv_shape kv = {ATTN_F32, 1, 4, 4};
+    problem_create(&p, &kv, 1, 1, 2 * (int64_t)PAGE, CONTIGUOUS);
+    attn_batch packed = one_sequence(&p);
+    check_pages two;
+    assert_succeeds(check_pages_create(&two, backend, &packed, &(check_paging){kv, PAGE}, &why));
+    attn_sequence *s = two.batch.sequences;
+    attn_sequence original = *s;
+    backend->trim(backend, true);
+    uint64_t idle_bytes = emulator->driver_counts().device_bytes;
+
+    // The query sees only its own key, which is the last in the table's last page.
+    two.batch.options.left = 0;
+    attn_page *pages = calloc(PAGES + TABLES, sizeof *pages);
+    for (int64_t turn = 0; turn < 3 * (int64_t)TABLES; turn++) {
+        int64_t which = random_between(0, 1);
+        int64_t count = turn == TABLES ? 1 : PAGES;
+        s->table.pages = pages + turn / 3;
+        s->table.pages[count - 1] = original.table.pages[which];
+        s->keys = count * PAGE;
+        s->position = s->keys - 1;
+        assert_null(run_forward(backend, &two.batch).tensor);
+        assert_memory_equal(p.out.view.data,
+                            tensor_element(&p.v.view, (which * PAGE + PAGE - 1) * kv.v_head_dim),
+                            (size_t)kv.v_head_dim * sizeof(float));
+    }
+    uint64_t busy_bytes = emulator->driver_counts().device_bytes - idle_bytes;
+    assert_in_range(busy_bytes, CUDA_MAX_RESIDENT_BYTES, CUDA_MAX_RESIDENT_BYTES + 8 * MIB);
+    backend->trim(backend, true);
+    assert_int_equal(emulator->driver_counts().device_bytes, idle_bytes);
+
+    free(pages);
+    *s = original;
+    check_pages_destroy(&two);
+    attn_batch_free(&packed);
+    problem_destroy(&p);
+    backend->destroy(backend);
+}
+
 static void workspace_never_comes_out_of_the_pages_that_a_rank_has_reserved(void **state)
 {
     (void)state;
@@ -216,15 +309,6 @@ static void a_nan_in_any_device_tensor_is_explained_as_on_the_cpu(void **state)
     }
     cpu->destroy(cpu);
     gpu->destroy(gpu);
-}
-
-static attn_batch one_sequence(const problem *p)
-{
-    attn_batch batch;
-    assert_succeeds(attn_batch_from_call(
-        &batch, &p->call, (attn_offsets){(int64_t[]){0, p->q.view.shape[0]}, 2},
-        (attn_offsets){(int64_t[]){0, p->k.view.shape[0]}, 2}, &why));
-    return batch;
 }
 
 // `rows` queries, and one key repeated `keys` times: far more work than its deadline allows.
@@ -316,6 +400,8 @@ int main(void)
         cmocka_unit_test(steady_work_overlaps_its_copies_and_neither_allocates_nor_syncs),
         cmocka_unit_test(a_lack_of_device_memory_is_a_typed_error_and_the_next_batch_runs),
         cmocka_unit_test(slabs_come_and_go_without_a_sync_and_their_memory_returns_to_the_device),
+        cmocka_unit_test(a_segment_holds_nothing_of_an_earlier_one_once_it_is_ready),
+        cmocka_unit_test(resident_page_ids_follow_any_change_and_take_bounded_memory),
         cmocka_unit_test(workspace_never_comes_out_of_the_pages_that_a_rank_has_reserved),
         cmocka_unit_test(what_no_family_in_use_takes_is_refused),
         cmocka_unit_test(a_nan_in_any_device_tensor_is_explained_as_on_the_cpu),

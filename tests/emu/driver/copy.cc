@@ -136,6 +136,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
         return is_there() &&
                write_memory(to + offset, (staged ? staged->data() : source) + offset, bytes);
     };
+    trace("upload", size);
     return issue_in_pieces(call, *stream, "a copy to the device", to, size, move);
 }
 
@@ -157,6 +158,7 @@ CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream han
     auto move = [=](size_t offset, size_t bytes) {
         return is_there() && read_memory(from + offset, static_cast<char *>(to) + offset, bytes);
     };
+    trace("download", size);
     return issue_in_pieces(call, *stream, "a copy to the host", from, size, move);
 }
 
@@ -172,6 +174,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstre
         static char piece[piece_bytes];
         return read_memory(from + offset, piece, bytes) && write_memory(to + offset, piece, bytes);
     };
+    trace("copy", size);
     return issue_in_pieces(call, *stream, "a copy on the device", to, size, move);
 }
 

@@ -116,6 +116,7 @@ void count_host_wait()
 {
     counters.driver.host_waits++;
     host_waits_of_this_thread++;
+    trace("wait");
 }
 
 Stream &create_stream(Context &context, Stream::Kind kind)

@@ -1,8 +1,10 @@
 #include "tests/emu/driver/settings.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <charconv>
+#include <cstdio>
 
 #include "tests/emu/machine/report.h"
 
@@ -59,6 +61,7 @@ const Settings &settings()
         static_cast<int>(number("EMU_NODE", 0, UINT8_MAX)),
         number("EMU_NCCL_SILENT", 0, 1) == 1,
         number("EMU_MPS", 0, 1) == 1,
+        text("EMU_TRACE"),
     };
     return read;
 }
@@ -70,6 +73,18 @@ bool is_injected(const std::string &prefix, std::string_view name, int device)
     return !prefix.empty() && name.rfind(prefix, 0) == 0 &&
            (faulty == max_devices || faulty == device) &&
            (trigger.empty() || access(trigger.c_str(), F_OK) == 0);
+}
+
+void trace(const char *event, size_t bytes)
+{
+    if (settings().trace.empty())
+        return;
+    std::string path = settings().trace + "/" + std::to_string(getpid());
+    int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (file < 0)
+        return;
+    dprintf(file, "%s %zu\n", event, bytes);
+    close(file);
 }
 
 } // namespace emu

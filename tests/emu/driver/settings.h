@@ -34,6 +34,11 @@ struct Settings {
     int node;         // EMU_NODE: up to 255. Other nodes have other GPUs, by UUID and to NCCL.
     bool nccl_silent; // EMU_NCCL_SILENT=1: a peer that is gone gives no error, and is waited for
     bool mps;         // EMU_MPS=1: the devices say that MPS is on, and nothing else changes
+
+    // EMU_TRACE: a folder, through which a test can count another process's calls. While it has a
+    // file named for a process's id, that gets a line for each of its host waits ("wait 0") and
+    // each copy that it enqueues ("upload", "download" or "copy", and the bytes).
+    std::string trace;
 };
 
 // Reads them, the first time. A bad one ends the process.
@@ -41,5 +46,8 @@ EMU_VISIBLE const Settings &settings();
 
 // Whether the fault that a setting asks for by `prefix` now applies to this kernel or function.
 bool is_injected(const std::string &prefix, std::string_view name, int device);
+
+// See EMU_TRACE.
+void trace(const char *event, size_t bytes = 0);
 
 } // namespace emu

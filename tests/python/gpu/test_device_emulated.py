@@ -12,12 +12,13 @@ pytestmark = pytest.mark.emu
 
 
 @pytest.mark.skipif(REAL_GPU, reason="they run by themselves on a real GPU")
-def test_pytorchs_cuda_tensors_on_the_emulator():
+def test_pytorchs_cuda_tensors_on_the_emulator(tmp_path):
     tests = (
         Path(__file__).with_name(f"test_{name}.py")
         for name in ("device_torch", "device_local", "device_mapped", "torch_graphs")
     )
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests
     chip = {"EMU_CHIP": "sm_90"} if KERNELS else {}  # the daemon's, since bits are compared
-    result = succeed(*command, env=emulated_torch.environment(EMU_DEVICES=2, **chip))
+    environment = emulated_torch.environment(EMU_DEVICES=2, EMU_TRACE=tmp_path, **chip)
+    result = succeed(*command, env=environment)
     assert " passed" in result.stdout.splitlines()[-1], result.stdout

@@ -1,11 +1,13 @@
-"""Caches that are mapped on a GPU.
+"""Caches that are mapped on a GPU, and what a step costs there and in the daemon.
 
 Like test_device_torch.py, it needs a GPU and TEST_REAL_GPU=1, or test_device_emulated.py.
 """
 
+import os
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -180,6 +182,106 @@ def test_a_worker_that_is_killed_mid_step_spoils_nothing_and_its_pages_come_back
     with cache.resume("chat", takeover=True) as chat:
         MODEL.feed(cache, chat, text(11))
         eventually(lambda: cache.stats().pages_used == 3)
+
+
+# ---- What a layer costs ----
+
+# Two layer groups, which alternate. The window hides nothing, so both tables are long.
+ALTERNATING = GpuDecoder(layers=4, window=[None, 1 << 20] * 2, head_dim=32, dtype=BF16, page_size=8)
+SHORT, LONG = 1041, 4113  # both have split-KV, and start a page with their last token
+
+
+def decode_steps(cache, length):
+    """Yields steps that add a token to a sequence of `length` - 2, each with its layers' inputs."""
+    model, states, sequence = ALTERNATING, states_of(text(length)), cache.sequence()
+    sequence.reserve(length)  # a job waits for a new slab
+    for part in (states[:-100], states[-100:-2]):  # a table that outgrows its array is sent again
+        with cache.step([sequence], [len(part)]) as step:
+            for layer, (_, k, v) in enumerate(model.inputs(part)):
+                step.append(layer, k, v)
+    for state in states[-2:]:
+        with cache.step([sequence], [1]) as step:
+            yield step, model.inputs([state])
+    sequence.close()
+
+
+def check_last_step(outputs, length):
+    for layer, out in zip(ALTERNATING.layers, outputs, strict=True):
+        layer.check(out.cpu(), states_of(text(length)))
+
+
+def fused(q, k, v):
+    return torch.cat([q, k, v], 1).split([2, 1, 1], 1)
+
+
+@needs_emulator
+@pytest.mark.parametrize("where", ["host", "gpu"])
+def test_a_layer_in_the_daemon_waits_once_and_uploads_no_table(daemon, client, where):
+    cache, uploads = ALTERNATING.cache(client, mapped=False), {}
+    for length in (SHORT, LONG):
+        for step, inputs in decode_steps(cache, length):
+            outputs, traces = [], []
+            for layer, qkv in enumerate(inputs):
+                given = fused(*qkv) if where == "gpu" else [x.cpu() for x in qkv]
+                with (
+                    emulator.tracing(daemon.process.pid) as there,
+                    emulator.tracing(os.getpid()) as here,
+                ):
+                    outputs.append(step.attend(layer, *given))
+                traces.append((there, here))
+            uploads.setdefault(length, []).append([there["upload"] for there, _ in traces])
+        check_last_step(outputs, length)
+        for there, here in traces:
+            assert len(there["wait"]) == 1
+            assert len(there["download"]) == (where == "host")
+            assert len(here["wait"]) == len(here["copy"]) == (where == "gpu")
+
+    (short_first, short_next), (long_first, long_next) = uploads.values()
+    # A group's later layers send the sequences with any q, k and v, and where to append.
+    assert long_first[2:] == long_next[2:] == short_first[2:] == short_next[2:]
+    assert [len(layer) for layer in long_next[2:]] == [2, 2]
+    # Its first layer adds the page ids to the first of these: all of them, and later the new one.
+    for group in range(2):
+        assert long_first[group][0] - long_first[2][0] == LONG // 8 * 8
+        assert long_next[group][0] == short_next[group][0] <= long_next[2][0] + 16
+
+
+@needs_emulator
+def test_a_layer_in_the_worker_uploads_no_table(client):
+    def written():
+        torch.cuda.synchronize()
+        kernels = (f"{image}_{size}_write" for image in ("common", "hopper") for size in sizes)
+        return sum(emulator.kernel_counts(name).global_bytes_written for name in kernels)
+
+    cache, uploads, sizes = ALTERNATING.cache(client), {}, ("short", "long")
+    for length in (SHORT, LONG):
+        for step, inputs in decode_steps(cache, length):
+            outputs, totals = [], [written()]
+            for layer, qkv in enumerate(inputs):
+                outputs.append(step.attend(layer, *qkv))
+                totals.append(written())
+            uploads.setdefault(length, []).append([b - a for a, b in pairwise(totals)])
+        check_last_step(outputs, length)
+
+    (short_first, short_next), (long_first, long_next) = uploads.values()
+    assert long_first[2:] == long_next[2:] == short_first[2:] == short_next[2:]
+    assert 0 < long_next[2] < long_next[0] < LONG // 8 * 8 < long_first[0]
+
+
+@needs_emulator
+def test_a_worker_frees_its_tables_on_the_gpu_with_its_last_sequence(client):
+    def live_objects():
+        client.trim()
+        torch.cuda.synchronize()
+        return emulator.driver_counts().live_objects
+
+    cache, counts = MODEL.cache(client), []
+    for _ in range(2):
+        with cache.sequence() as sequence:
+            MODEL.feed(cache, sequence, text(3))
+        counts.append(live_objects())
+    cache.drop()
+    assert counts[0] == counts[1] == live_objects()
 
 
 # ---- Decode plans ----

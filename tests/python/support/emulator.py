@@ -9,8 +9,10 @@ import collections
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import threading
+from pathlib import Path
 
 
 class DriverCounts(ctypes.Structure):
@@ -25,12 +27,24 @@ class DriverCounts(ctypes.Structure):
     ]
 
 
+class KernelCounts(ctypes.Structure):
+    """emu_kernel_counts."""
+
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            *("launches", "mmas", "ldmatrices", "global_bytes_read", "global_bytes_written"),
+            *("ldmatrix_conflicts", "cp_async_conflicts", "plain_conflicts"),
+        )
+    ]
+
+
 class _Interface(ctypes.Structure):
     """The beginning of emu_interface."""
 
     _fields_ = [
         ("start_counting", ctypes.c_void_p),
-        ("kernel_counts", ctypes.c_void_p),
+        ("kernel_counts", ctypes.CFUNCTYPE(KernelCounts, ctypes.c_char_p)),
         ("driver_counts", ctypes.CFUNCTYPE(DriverCounts)),
     ]
 
@@ -41,6 +55,10 @@ _uncounted = collections.Counter()  # host waits, by thread
 @functools.cache
 def _interface():
     return _Interface.in_dll(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD), "emu_interface_table")
+
+
+def kernel_counts(prefix):
+    return _interface().kernel_counts(prefix.encode())
 
 
 def driver_counts():
@@ -66,3 +84,19 @@ def uncounted_waits():
     with counting() as counts:
         yield
     _uncounted[threading.current_thread()] += counts.own_host_waits
+
+
+@contextlib.contextmanager
+def tracing(pid):
+    """Yields lists that at the end hold the bytes of each "upload", "download" and "copy" that a
+    process has enqueued, and an entry for each "wait". Polls with no copy between are one wait."""
+    path, events = Path(os.environ["EMU_TRACE"], str(pid)), collections.defaultdict(list)
+    path.touch()
+    try:
+        yield events
+        lines = [line.split() for line in path.read_text().splitlines()]
+    finally:
+        path.unlink()
+    without_pings = (line for line in lines if line[1] != "4")
+    for kind, run in itertools.groupby(without_pings, lambda line: line[0]):
+        events[kind] += [0] if kind == "wait" else [int(size) for _, size in run]
