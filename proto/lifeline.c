@@ -38,8 +38,11 @@ bool lifeline_receive(int lifeline, segment_notice *notice, int *descriptor)
     one_descriptor control;
     struct iovec part = {notice, sizeof *notice};
     struct msghdr message = message_of(&part, &control);
-    if (recvmsg(lifeline, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) <= 0)
+    // Receiving would lose a descriptor that the process has no room for. A peek gives a duplicate.
+    if (recvmsg(lifeline, &message, MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC) <= 0 ||
+        (message.msg_flags & MSG_CTRUNC && !CMSG_FIRSTHDR(&message)))
         return false;
+    recv(lifeline, NULL, 0, MSG_DONTWAIT);
     if (CMSG_FIRSTHDR(&message) && control.header.cmsg_type == SCM_RIGHTS)
         memcpy(descriptor, control.bytes + CMSG_LEN(0), sizeof *descriptor);
     return true;

@@ -10,8 +10,8 @@ typedef struct {
 
 // `descriptor` may be -1. Sets errno on failure.
 bool lifeline_send(int lifeline, segment_notice notice, int descriptor);
-// False if no message waits. *descriptor is -1 if it has none, or if the process has no room for
-// it.
+// False if no message waits, or if the process has no room for its descriptor: it then goes on
+// waiting. *descriptor is -1 if it has none.
 bool lifeline_receive(int lifeline, segment_notice *notice, int *descriptor);
 
 // The worker's promise that its GPU work on the cache has ended, and the daemon's check for it.

@@ -155,5 +155,6 @@ attnd_code attnd_decode_plan_layer(const attnd_decode_plan *plan, int64_t layer,
         runtime.wait = false;
         copy.runtime = &runtime;
     }
-    return client_done(decode_plan_run_layer(plan, layer, &copy, &why), &why, NULL);
+    return client_done(decode_plan_run_layer((attnd_decode_plan *)plan, layer, &copy, &why), &why,
+                       NULL);
 }

@@ -53,7 +53,9 @@ int mapped_cache_init(mapped_cache *cache, const Attnd__OpenCache *open, local_g
 
 static void unmap(const mapped_cache *cache, const attn_segment *segment)
 {
-    if (cache->gpu.local)
+    if (!segment->memory)
+        close(segment->descriptor);
+    else if (cache->gpu.local)
         cuda_local_unmap(cache->gpu.local, segment->memory, segment->bytes);
     else
         mapping_destroy(segment->memory, segment->bytes);
@@ -89,18 +91,26 @@ static char *map(const mapped_cache *cache, int descriptor, int64_t bytes)
                                                                   : NULL;
 }
 
-static void map_segment(mapped_cache *cache, segment_notice notice, int descriptor)
+// Returns whether it is mapped. If not it keeps its descriptor, since the shortage may pass.
+static bool ensure_mapped(const mapped_cache *cache, attn_segment *segment)
 {
-    if (notice.address < 0 || notice.bytes <= 0 || notice.bytes % HUGE_PAGE_BYTES != 0)
+    if (!segment->memory && (segment->memory = map(cache, segment->descriptor, segment->bytes))) {
+        close(segment->descriptor);
+        segment->descriptor = -1;
+    }
+    return segment->memory != NULL;
+}
+
+// It takes the descriptor. There must be room for the segment.
+static void add_segment(mapped_cache *cache, segment_notice notice, int descriptor)
+{
+    if (notice.address < 0 || notice.bytes <= 0 || notice.bytes % HUGE_PAGE_BYTES != 0) {
+        close(descriptor);
         return;
-    kv_segment *room = reserve_array(cache->segments, &cache->segment_capacity,
-                                     cache->segment_count + 1, sizeof *room, "", &(fault){0});
-    if (!room)
-        return;
-    cache->segments = room;
-    char *memory = map(cache, descriptor, notice.bytes);
-    if (memory)
-        room[cache->segment_count++] = (kv_segment){{memory, notice.bytes, -1}, notice.address};
+    }
+    kv_segment *added = &cache->segments[cache->segment_count++];
+    *added = (kv_segment){{NULL, notice.bytes, descriptor}, notice.address};
+    ensure_mapped(cache, &added->shared);
 }
 
 // The daemon frees no page of a step that may be running, so no kernel uses it.
@@ -119,16 +129,19 @@ static void unmap_segment(mapped_cache *cache, int64_t address)
 // Returns whether there was one, even if it could not be mapped.
 static bool receive_segment(mapped_cache *cache)
 {
+    kv_segment *room = reserve_array(cache->segments, &cache->segment_capacity,
+                                     cache->segment_count + 1, sizeof *room, "", &(fault){0});
+    if (!room)
+        return false;
+    cache->segments = room;
     segment_notice notice;
     int descriptor;
     if (!lifeline_receive(cache->lifeline, &notice, &descriptor))
         return false;
-    if (descriptor >= 0) {
-        map_segment(cache, notice, descriptor);
-        close(descriptor);
-    } else if (notice.bytes == 0) {
+    if (descriptor >= 0)
+        add_segment(cache, notice, descriptor);
+    else if (notice.bytes == 0)
         unmap_segment(cache, notice.address);
-    }
     return true;
 }
 
@@ -144,10 +157,12 @@ char *mapped_cache_page(mapped_cache *cache, int64_t group, int64_t address)
         return NULL;
     do {
         for (int64_t i = cache->segment_count - 1; i >= 0; i--) {
-            const kv_segment *segment = &cache->segments[i];
+            kv_segment *segment = &cache->segments[i];
             if (address >= segment->address &&
                 address - segment->address <= segment->shared.bytes - cache->page_bytes[group])
-                return segment->shared.memory + (address - segment->address);
+                return ensure_mapped(cache, &segment->shared)
+                           ? segment->shared.memory + (address - segment->address)
+                           : NULL;
         }
     } while (receive_segment(cache));
     return NULL;

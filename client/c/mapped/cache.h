@@ -8,8 +8,10 @@
 
 typedef struct {
     int lifeline;
-    local_gpu gpu;        // that its pages are on, if any
-    kv_segment *segments; // [segment_count], in order of address; they keep no descriptors
+    local_gpu gpu; // that its pages are on, if any
+    // [segment_count], in order of address. One that could not be mapped yet has a descriptor
+    // instead of memory.
+    kv_segment *segments;
     int64_t segment_count, segment_capacity;
     kv_layer *layers;    // [layer_count]
     int64_t *page_bytes; // [group_count]

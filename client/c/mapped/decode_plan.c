@@ -44,7 +44,8 @@ attnd_decode_plan *decode_plan_create(const Attnd__OpenCache *open, local_gpu gp
                                   : NULL;
     if (!plan)
         return NULL;
-    *plan = (attnd_decode_plan){1, .process = getpid(), .batch_size = batch_size,
+    *plan = (attnd_decode_plan){1, .enqueueing = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP,
+                                .process = getpid(), .batch_size = batch_size,
                                 .max_length = max_length};
     if ((mapped_cache_describe(&plan->layout, open, gpu) || NO_MEMORY(why, "a decode plan")) &&
         create_tables(plan, why))
@@ -77,7 +78,7 @@ static bool check_tensors(const attn_call *call, fault *why)
 }
 
 // The plan kernel appends, so to the host this is only a forward pass.
-static bool run_batch(const attnd_decode_plan *plan, int64_t layer, local_call *local,
+static bool run_batch(attnd_decode_plan *plan, int64_t layer, local_call *local,
                       const attn_batch *batch, fault *why)
 {
     cuda_device_pages pages =
@@ -87,13 +88,15 @@ static bool run_batch(const attnd_decode_plan *plan, int64_t layer, local_call *
     pages.new_k_stride = pages.new_keys.k.token_stride;
     pages.new_v_stride = pages.new_keys.v.token_stride;
     local->device_pages = &pages;
+    pthread_mutex_lock(&plan->enqueueing);
     bool ok = local_call_run(local, batch, (attn_passes){.forward = true}, why);
+    pthread_mutex_unlock(&plan->enqueueing);
     local->device_pages = NULL;
     return ok;
 }
 
-bool decode_plan_run_layer(const attnd_decode_plan *plan, int64_t layer,
-                           const attnd_attention *attention, fault *why)
+bool decode_plan_run_layer(attnd_decode_plan *plan, int64_t layer, const attnd_attention *attention,
+                           fault *why)
 {
     kv_step_view view = {.layers = plan->layout.layers,
                          .layer_count = plan->layout.layer_count,
@@ -150,7 +153,9 @@ bool decode_plan_bind(attnd_decode_plan *plan, const kv_step_view *step, void *s
 
 bool decode_plan_unbind(attnd_decode_plan *plan, kv_step_view *step, fault *why)
 {
+    pthread_mutex_lock(&plan->enqueueing);
     bool ok = cuda_decode_tables_close(plan->tables, step->appended, why);
+    pthread_mutex_unlock(&plan->enqueueing);
     plan->is_bound = false;
     decode_plan_release(plan);
     return ok;

@@ -2,6 +2,7 @@
 // replay. See attnd_decode_plan in attnd.h. It needs no connection, and may outlive its cache's.
 #pragma once
 
+#include <pthread.h>
 #include <sys/types.h>
 
 #include "attn/cache/step_view.h"
@@ -11,6 +12,10 @@
 struct attnd_decode_plan {
     atomic_int references; // by the caller, and by the step that it is bound to
     atomic_bool is_bound;
+    // Held while a layer is enqueued, and while the tables are closed. Else a layer whose plan
+    // kernel found them open could enqueue its append after the step's end had waited for the
+    // stream.
+    pthread_mutex_t enqueueing;
     pid_t process;
     const attnd_client *client; // only to compare
     attnd_id cache;
@@ -28,11 +33,12 @@ attnd_decode_plan *decode_plan_create(const Attnd__OpenCache *open, local_gpu gp
 // Accepts NULL.
 void decode_plan_release(attnd_decode_plan *plan);
 
-bool decode_plan_run_layer(const attnd_decode_plan *plan, int64_t layer,
-                           const attnd_attention *attention, fault *why);
+bool decode_plan_run_layer(attnd_decode_plan *plan, int64_t layer, const attnd_attention *attention,
+                           fault *why);
 
 // Once it has set *bound to the plan, which it may after a failure too, decode_plan_unbind must
-// follow. That waits for the stream, and marks the layers that have run in the view.
+// follow. That waits for any layer on another thread and for the stream, and marks the layers that
+// have run in the view.
 bool decode_plan_bind(attnd_decode_plan *plan, const kv_step_view *step, void *stream,
                       attnd_decode_plan **bound, fault *why);
 bool decode_plan_unbind(attnd_decode_plan *plan, kv_step_view *step, fault *why);

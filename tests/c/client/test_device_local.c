@@ -449,6 +449,48 @@ static void assert_misuses_fail(attnd_decode_plan *plan, attnd_id cache,
     attnd_decode_plan_free(foreign);
 }
 
+static struct {
+    attnd_client *client;
+    attnd_id step;
+    pthread_t thread;
+    attnd_code code;
+} committer;
+
+static void *commit_step(void *unused)
+{
+    committer.code = attnd_step_commit(committer.client, committer.step, NULL);
+    return unused;
+}
+
+// Gives a commit on another thread the time to overtake the layer.
+static void *lend_and_commit(size_t bytes, int device, void *stream)
+{
+    if (!committer.client) {
+        committer.client = client;
+        require(pthread_create(&committer.thread, NULL, commit_step, NULL) == 0);
+        usleep(200 * 1000);
+    }
+    return lend(bytes, device, stream);
+}
+
+static void assert_commit_waits_for_an_eager_layer(attnd_decode_plan *plan, attnd_id cache,
+                                                   const means *m)
+{
+    attnd_id sequences[2];
+    for (int i = 0; i < 2; i++)
+        assert_ok(attnd_sequence_open(client, cache, NULL, &sequences[i], &(int64_t){0}, NULL));
+    attnd_runtime runtime = {sizeof runtime, .allocate = lend_and_commit, .release = take_back};
+    attnd_attention attention = m->attention;
+    attention.runtime = &runtime;
+    allocations_left = -1;
+    committer.step = begin_step(cache, sequences, 1);
+    assert_ok(attnd_decode_plan_bind(client, plan, committer.step, worker_stream));
+    assert_ok(attnd_decode_plan_layer(plan, 0, &attention));
+    require(pthread_join(committer.thread, NULL) == 0);
+    assert_int_equal(committer.code, ATTND_OK);
+    assert_means(m, 1);
+}
+
 static void a_decode_plan_replays_its_own_caches_steps_and_refuses_others(void **state)
 {
     gpu_daemon = daemon_start("cuda:0", NULL);
@@ -473,6 +515,7 @@ static void a_decode_plan_replays_its_own_caches_steps_and_refuses_others(void *
     CUgraphExec graph = end_capture();
 
     assert_misuses_fail(plan, cache, sequences);
+    assert_commit_waits_for_an_eager_layer(plan, cache, &m);
     for (int turn = 0; turn < 2; turn++) {
         set_values(&m, 2 * (float)turn);
         attnd_id step = begin_step(cache, sequences, 1);

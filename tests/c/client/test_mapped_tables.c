@@ -1,4 +1,7 @@
 // A mapped cache's memory at both ends: the daemon's segments, and what a worker accepts as a page.
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "attn/cpu/segments.h"
@@ -82,11 +85,52 @@ static void a_worker_takes_only_tables_that_cover_the_step_with_mapped_pages(voi
     close(lifeline);
 }
 
+static rlim_t address_space_bytes(void)
+{
+    char pages[32] = "";
+    FILE *statm = fopen("/proc/self/statm", "re");
+    require(statm && fgets(pages, sizeof pages, statm) && fclose(statm) == 0);
+    return strtoul(pages, NULL, 10) * (rlim_t)getpagesize();
+}
+
+static void a_segment_that_could_not_be_mapped_is_mapped_once_the_shortage_has_passed(void **state)
+{
+    (void)state;
+    Attnd__LayerShape *layer = &(Attnd__LayerShape){.kv_heads = 1, .head_dim = 8, .v_head_dim = 8};
+    Attnd__OpenCache open = {
+        .dtype = ATTND__DTYPE__FLOAT32, .page_size = 4, .n_layers = 1, .layers = &layer};
+    mapped_cache cache;
+    int lifeline = mapped_cache_init(&cache, &open, (local_gpu){0});
+    attn_segment segment = {.bytes = GIB};
+    assert_succeeds(cpu_segments.create(&host, &segment, &why));
+    segment.memory[0] = 7;
+
+    const int resources[] = {RLIMIT_NOFILE, RLIMIT_AS};
+    for (int i = 0; i < COUNT_OF(resources); i++) {
+        int64_t address = i * segment.bytes;
+        assert_true(
+            lifeline_send(lifeline, (segment_notice){address, segment.bytes}, segment.descriptor));
+        struct rlimit usual;
+        require(getrlimit(resources[i], &usual) == 0);
+        rlim_t limit = resources[i] == RLIMIT_AS ? address_space_bytes() + GIB / 2 : 0;
+        require(setrlimit(resources[i], &(struct rlimit){limit, usual.rlim_max}) == 0);
+        const char *page = mapped_cache_page(&cache, 0, address);
+        require(setrlimit(resources[i], &usual) == 0);
+        assert_null(page);
+        require(page = mapped_cache_page(&cache, 0, address));
+        assert_int_equal(page[0], 7);
+    }
+    mapped_cache_destroy(&cache);
+    cpu_segments.destroy(&host, &segment);
+    close(lifeline);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(slabs_never_overlap_and_their_addresses_are_reused),
         cmocka_unit_test(a_worker_takes_only_tables_that_cover_the_step_with_mapped_pages),
+        cmocka_unit_test(a_segment_that_could_not_be_mapped_is_mapped_once_the_shortage_has_passed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
