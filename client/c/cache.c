@@ -316,13 +316,14 @@ attnd_code attnd_sequence_offload(attnd_client *client, attnd_id sequence, attnd
 
 attnd_code attnd_sequence_read(attnd_client *client, attnd_id sequence, int64_t layer,
                                int64_t start, int64_t stop, const attnd_tensor *k,
-                               const attnd_tensor *v, attnd_call **async)
+                               const attnd_tensor *v, void *stream, attnd_call **async)
 {
     fault why;
     Attnd__Request *request = REQUEST(read_sequence, READ_SEQUENCE, .sequence = sequence,
                                       .layer = layer, .start = start, .stop = stop);
-    return remote_read(client->daemon, request, k, v, async, &why) ? ATTND_OK
-                                                                   : client_fail(&why, async);
+    return remote_read(client->daemon, request, k, v, stream, async, &why)
+               ? ATTND_OK
+               : client_fail(&why, async);
 }
 
 attnd_code attnd_sequence_close(attnd_client *client, attnd_id sequence, attnd_call **async)

@@ -307,7 +307,7 @@ static void reads(void)
         float results[2][5 * DIM] = {0};
         attnd_tensor k = packed(results[0], 5, 1);
         attnd_tensor v = packed(results[1], 5, 1);
-        DO(attnd_sequence_read(run.client, sequence, 1, 2, 7, &k, &v, NULL));
+        DO(attnd_sequence_read(run.client, sequence, 1, 2, 7, &k, &v, NULL, NULL));
         add_to_digest(results, sizeof results);
         DO(attnd_sequence_offload(run.client, sequence, NULL));
     }

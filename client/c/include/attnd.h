@@ -584,12 +584,13 @@ ATTND_API attnd_code attnd_sequence_offload(attnd_client *client, attnd_id seque
 
 /* Copies out one layer's keys and values for the committed tokens from `start` up to `stop`, as
  * they are stored: 8-bit elements are multiplied by their scales. k and v are [stop - start,
- * kv_heads, dim] in the cache's dtype, and one of them may be NULL. They must be on the host: else
- * ATTND_UNSUPPORTED. The sequence may be in a step, and an offloaded one stays offloaded. Tokens
- * that have left the layer's window are refused. */
+ * kv_heads, dim] in the cache's dtype, and one of them may be NULL. Either may lie on a GPU (see
+ * "GPUs"), and is then filled through the host, in the order of the CUstream `stream`. The sequence
+ * may be in a step, and an offloaded one stays offloaded. Tokens that have left the layer's window
+ * are refused. */
 ATTND_API attnd_code attnd_sequence_read(attnd_client *client, attnd_id sequence, int64_t layer,
                                          int64_t start, int64_t stop, const attnd_tensor *k,
-                                         const attnd_tensor *v, attnd_call **async);
+                                         const attnd_tensor *v, void *stream, attnd_call **async);
 
 /* Frees the sequence, named or not, and deletes its snapshot. */
 ATTND_API attnd_code attnd_sequence_close(attnd_client *client, attnd_id sequence,
@@ -713,7 +714,8 @@ ATTND_API attnd_code attnd_decode_plan_layer(const attnd_decode_plan *plan, int6
 /* Waits for the step to begin, and enqueues its lengths and changed pages on the CUstream. The
  * layers must run on that stream, or in work that it waits for, and the stream must outlast the
  * step. A commit, even a refused one, or an abort waits for the stream and unbinds the plan, so
- * neither may come while the stream is being captured. */
+ * neither may come while the stream is being captured. Both first wait for an
+ * attnd_decode_plan_layer that another thread is in. */
 ATTND_API attnd_code attnd_decode_plan_bind(attnd_client *client, attnd_decode_plan *plan,
                                             attnd_id step, void *stream);
 

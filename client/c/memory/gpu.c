@@ -194,17 +194,46 @@ void gpu_unmap(int device, void *memory, int64_t bytes)
     pop_context(idle, &ignored);
 }
 
-bool gpu_copy(location where, void *to, const void *from, int64_t bytes, fault *why)
+// 0 if the driver does not say.
+static CUdeviceptr allocation_of(const void *pointer)
 {
-    if (!push_context(where.device, why))
-        return false;
-    CUresult result = cuda_driver.cuMemcpyDtoDAsync(cuda_address(to), cuda_address(from),
-                                                    (size_t)bytes, where.stream);
+    CUdeviceptr start = 0;
+    cuda_driver.cuPointerGetAttributes(
+        1, &(CUpointer_attribute){CU_POINTER_ATTRIBUTE_RANGE_START_ADDR}, &(void *){&start},
+        cuda_address(pointer));
+    return start;
+}
+
+bool gpu_is_one_allocation(const void *a, const void *b)
+{
+    CUdeviceptr start = allocation_of(a);
+    return start && start == allocation_of(b);
+}
+
+// Pops the context.
+static bool end_copy(CUresult result, const char *function, fault *why)
+{
     return pop_context(
         result == CUDA_ERROR_INVALID_VALUE
             ? INVALID(why, "a tensor reaches outside its allocation of device memory")
-            : cuda_check(result, "cuMemcpyDtoDAsync", why),
+            : cuda_check(result, function, why),
         why);
+}
+
+bool gpu_copy(location where, void *to, const void *from, int64_t bytes, fault *why)
+{
+    return push_context(where.device, why) &&
+           end_copy(cuda_driver.cuMemcpyDtoDAsync(cuda_address(to), cuda_address(from),
+                                                  (size_t)bytes, where.stream),
+                    "cuMemcpyDtoDAsync", why);
+}
+
+bool gpu_upload(location where, void *to, const void *from, int64_t bytes, fault *why)
+{
+    return push_context(where.device, why) &&
+           end_copy(
+               cuda_driver.cuMemcpyHtoDAsync(cuda_address(to), from, (size_t)bytes, where.stream),
+               "cuMemcpyHtoDAsync", why);
 }
 
 bool gpu_synchronize(location where, fault *why)

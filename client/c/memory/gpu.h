@@ -55,7 +55,12 @@ void gpu_enable_peer_access(int device, void *memory, int64_t bytes, uint64_t *g
 // Like cudaFree, it first waits for all of the process's work on the device.
 void gpu_unmap(int device, void *memory, int64_t bytes);
 
+// Whether two bytes of device memory lie in one allocation, so that one copy may span them.
+bool gpu_is_one_allocation(const void *a, const void *b);
+
 // Queues a copy within the device.
 bool gpu_copy(location where, void *to, const void *from, int64_t bytes, fault *why);
+// Queues a copy from host memory that is not pinned. On return that memory has been read.
+bool gpu_upload(location where, void *to, const void *from, int64_t bytes, fault *why);
 // Waits for all the work that has been queued on the stream.
 bool gpu_synchronize(location where, fault *why);

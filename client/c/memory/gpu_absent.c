@@ -49,6 +49,16 @@ void gpu_unmap(int device, void *memory, int64_t bytes)
 {
 }
 
+bool gpu_is_one_allocation(const void *a, const void *b)
+{
+    return false;
+}
+
+bool gpu_upload(location where, void *to, const void *from, int64_t bytes, fault *why)
+{
+    return refuse(why);
+}
+
 bool gpu_copy(location where, void *to, const void *from, int64_t bytes, fault *why)
 {
     return refuse(why);

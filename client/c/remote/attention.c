@@ -147,13 +147,15 @@ bool remote_step_layer(connection *c, attnd_id step, int64_t layer,
 }
 
 bool remote_read(connection *c, Attnd__Request *request, const attnd_tensor *k,
-                 const attnd_tensor *v, attnd_call **async, fault *why)
+                 const attnd_tensor *v, void *stream, attnd_call **async, fault *why)
 {
     call_spec spec = {.undo = UNDO_CANCEL};
     attnd_call *call = connection_ensure_up(c, why) ? call_create(c, spec, why) : NULL;
     if (!call)
         return false;
     staging *s = call_staging(call);
+    s->where.stream = stream;
+    s->via_host = true;
     Attnd__ReadSequence *wire = request->read_sequence;
     if ((k && !staging_add(s, TENSOR_OUTPUT, k, "k", &wire->k, why)) ||
         (v && !staging_add(s, TENSOR_OUTPUT, v, "v", &wire->v, why)) || !copy_in(c, s, why)) {

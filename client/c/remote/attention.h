@@ -13,4 +13,4 @@ bool remote_step_layer(connection *c, attnd_id step, int64_t layer,
                        const attnd_attention *attention, attnd_call **async, fault *why);
 // Fills in the tensors of `request`, a ReadSequence. k and v may be NULL.
 bool remote_read(connection *c, Attnd__Request *request, const attnd_tensor *k,
-                 const attnd_tensor *v, attnd_call **async, fault *why);
+                 const attnd_tensor *v, void *stream, attnd_call **async, fault *why);

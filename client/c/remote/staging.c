@@ -8,6 +8,7 @@
 
 #define HOST_ALIGNMENT 64
 #define DEVICE_ALIGNMENT 256
+#define VECTOR_BYTES 16 // the kernels' fast loads need rows that are aligned to this
 // A GPU copies this much in less time than the driver takes to queue one more piece.
 #define MAX_GAP_BYTES MIB
 #define SMALLEST_PAGE_BYTES 4096
@@ -24,8 +25,8 @@ _Static_assert((int)ATTND_FLOAT32 == ATTND__DTYPE__FLOAT32 &&
 
 // The driver copies ranges of bytes, not strided tensors. So a copy keeps its tensor's strides, and
 // an input is copied with its gaps, which makes nearly every tensor a single range. Inputs whose
-// ranges overlap, as the slices of a fused QKV projection do, share one copy. A tensor is split
-// into pieces only at huge gaps, or at an output's gaps, which must not be written.
+// ranges overlap or adjoin, as the slices of a fused QKV projection do, share one copy. A tensor is
+// split into pieces only at huge gaps, or at an output's gaps, which must not be written.
 
 // Lists the axes that are neither broadcast nor of size 1, by ascending stride. Returns the count.
 static int sort_axes(const attnd_tensor *tensor, int *order)
@@ -70,13 +71,20 @@ static bool plan_device_copy(attnd_tensor *tensor, device_copy *t)
     return true;
 }
 
-// Widens `into` to cover `t` too, if both are inputs in one piece and they overlap.
+// Whether `second` starts where `first` ends, and would be as well aligned in their one copy.
+static bool adjoins(const device_copy *first, const device_copy *second)
+{
+    return (uintptr_t)first->begin + (uintptr_t)first->bytes == (uintptr_t)second->begin &&
+           first->bytes % VECTOR_BYTES == 0 && gpu_is_one_allocation(first->begin, second->begin);
+}
+
+// Widens `into` to cover `t` too, if both are inputs in one piece and they overlap or adjoin.
 static bool merge_copies(device_copy *into, const device_copy *t)
 {
     if (into->is_output || t->is_output || into->outer_axes > 0 || t->outer_axes > 0)
         return false;
     int64_t ahead = (int64_t)((uintptr_t)t->begin - (uintptr_t)into->begin);
-    if (ahead >= into->bytes || -ahead >= t->bytes)
+    if ((ahead >= into->bytes || -ahead >= t->bytes) && !adjoins(into, t) && !adjoins(t, into))
         return false;
     into->bytes = max64(into->bytes, ahead + t->bytes) - min64(ahead, 0);
     into->begin += min64(ahead, 0);
@@ -102,10 +110,16 @@ static device_copy *add_device_copy(staging *s, attnd_tensor *tensor, const char
     return &s->gpu_copies[s->gpu_copy_count++];
 }
 
+static heap_block *block_of_device_copies(const staging *s)
+{
+    return s->via_host ? s->outputs.block : s->on_gpu.block;
+}
+
 // The address in the block of the copy of the tensor that starts at `data`.
 static char *address_of_copy(const staging *s, const device_copy *t, const void *data)
 {
-    return heap_locate(s->on_gpu.block).memory + t->offset + ((const char *)data - t->begin);
+    return heap_locate(block_of_device_copies(s)).memory + t->offset +
+           ((const char *)data - t->begin);
 }
 
 static char *find_piece(const device_copy *t, int64_t index)
@@ -124,8 +138,8 @@ static bool queue_copies(const staging *s, bool outputs, fault *why)
         for (int64_t i = 0; t->is_output == outputs && i < t->pieces; i++) {
             char *original = find_piece(t, i);
             char *copy = address_of_copy(s, t, t->begin) + i * t->bytes;
-            if (!gpu_copy(s->where, outputs ? original : copy, outputs ? copy : original, t->bytes,
-                          why))
+            if (!(s->via_host ? gpu_upload : gpu_copy)(s->where, outputs ? original : copy,
+                                                       outputs ? copy : original, t->bytes, why))
                 return false;
         }
     }
@@ -173,8 +187,16 @@ static bool plan_tensor(staging *s, staged_tensor *t, fault *why)
 
     if (!location_add(&s->where, found, t->original->name, why))
         return false;
+    if (s->via_host) {
+        heap_release(t->in_place);
+        t->in_place = NULL;
+    }
     if (!t->in_place)
         t->gpu_copy = add_device_copy(s, &t->sent, t->original->name, t->original->is_output, why);
+    if (t->gpu_copy && s->via_host) {
+        t->gpu_copy->offset = s->outputs.bytes;
+        s->outputs.bytes += round_up(t->gpu_copy->pieces * t->gpu_copy->bytes, HOST_ALIGNMENT);
+    }
     return t->in_place || t->gpu_copy;
 }
 
@@ -205,7 +227,7 @@ static heap_block *block_of(const staging *s, const staged_tensor *t)
 {
     if (t->in_place)
         return t->in_place;
-    return t->gpu_copy              ? s->on_gpu.block
+    return t->gpu_copy              ? block_of_device_copies(s)
            : t->original->is_output ? s->outputs.block
                                     : s->inputs.block;
 }
@@ -236,7 +258,8 @@ static int64_t bytes_written(const staging *s)
 bool staging_allocate(staging *s, fault *why)
 {
     s->on_gpu.bytes = 0;
-    for (device_copy *t = s->gpu_copies; t < s->gpu_copies + s->gpu_copy_count; t++) {
+    for (device_copy *t = s->gpu_copies; !s->via_host && t < s->gpu_copies + s->gpu_copy_count;
+         t++) {
         t->offset = s->on_gpu.bytes;
         s->on_gpu.bytes += round_up(t->pieces * t->bytes, DEVICE_ALIGNMENT);
     }

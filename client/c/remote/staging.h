@@ -10,7 +10,7 @@
 #include "client/c/memory/tensor.h"
 #include "proto/attnd.pb-c.h"
 
-// The copy of a tensor within a GPU, or of several that overlap.
+// The copy of a tensor within a GPU, or of several that overlap or adjoin.
 typedef struct {
     char *begin;   // of the first piece, in the caller's memory
     int64_t bytes; // of each piece; the copies lie end to end
@@ -39,6 +39,9 @@ typedef struct {
 // Zero it to start, and set `heap` and where.stream.
 typedef struct {
     heap *heap;
+    // For a call that has only outputs, which the daemon can write only on the host: those in
+    // device memory get their copies in the outputs' block, and are uploaded from there.
+    bool via_host;
     tensor_list originals;
     staged_tensor tensors[MAX_TENSORS];
     int count;

@@ -252,7 +252,7 @@ sequence_reorder = _request("attnd_sequence_reorder", c_void_p, c_void_p, c_size
 sequence_reserve = _request("attnd_sequence_reserve", c_uint64, c_int64)
 sequence_offload = _request("attnd_sequence_offload", c_uint64)
 sequence_read = _request(
-    "attnd_sequence_read", c_uint64, c_int64, c_int64, c_int64, c_void_p, c_void_p
+    "attnd_sequence_read", c_uint64, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p
 )
 sequence_save = _request("attnd_sequence_save", c_uint64)
 sequence_detach = _request("attnd_sequence_detach", c_uint64)

@@ -34,7 +34,10 @@ def new_outputs(
 def read_into(
     connection: Connection, request: Callable[..., None], out: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Calls `request` with two attnd_tensors. Outputs on a GPU are filled through the host."""
+    """Calls `request` with two attnd_tensors and a stream.
+
+    Outputs on a GPU are filled here, since libattnd takes only a GPU that the daemon shares.
+    """
     if not isinstance(out, tuple | list) or len(out) != 2:
         raise InvalidArgument("out must be a pair of tensors, (k, v)")
     on_host = []
@@ -45,7 +48,7 @@ def read_into(
         on_host.append(
             tensor if is_cpu else allocate_on_host(connection, tensor.shape, tensor.dtype)
         )
-    request(pack_tensor("k", on_host[0], HOST), pack_tensor("v", on_host[1], HOST))
+    request(pack_tensor("k", on_host[0], HOST), pack_tensor("v", on_host[1], HOST), None)
     for tensor, filled in zip(out, on_host, strict=True):
         if tensor is not filled:
             with torch.inference_mode():  # where any tensor may be written, as the daemon would

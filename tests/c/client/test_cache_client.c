@@ -75,13 +75,13 @@ static void keys_or_values_are_read_alone_and_without_blocking(void **state)
     assert_ok(attnd_step_commit(client, step, NULL));
 
     attnd_tensor backwards = {out + 1, ATTND_FLOAT32, 3, {2, 1, 1}, {-1, 1, 1}};
-    assert_ok(attnd_sequence_read(client, sequence, 0, 1, 3, &backwards, NULL, NULL));
+    assert_ok(attnd_sequence_read(client, sequence, 0, 1, 3, &backwards, NULL, NULL, NULL));
     assert_true(out[0] == 3 && out[1] == 2);
-    assert_int_equal(attnd_sequence_read(client, sequence, 0, 1, 3, NULL, NULL, NULL),
+    assert_int_equal(attnd_sequence_read(client, sequence, 0, 1, 3, NULL, NULL, NULL, NULL),
                      ATTND_INVALID_ARGUMENT);
 
     attnd_call *call;
-    assert_ok(attnd_sequence_read(client, sequence, 0, 0, 2, NULL, &backwards, &call));
+    assert_ok(attnd_sequence_read(client, sequence, 0, 0, 2, NULL, &backwards, NULL, &call));
     assert_ok(attnd_sequence_close(client, sequence, NULL));
     assert_ok(attnd_wait(call, -1));
     attnd_call_free(call);

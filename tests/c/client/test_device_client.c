@@ -173,6 +173,55 @@ static void steps_append_and_attend_from_device_memory(void **state)
     check_and_destroy(&p);
 }
 
+static void a_sequence_is_read_into_tensors_of_any_layout_and_place(void **state)
+{
+    (void)state;
+    enum { TOKENS = 21, HEADS = 2, DIM = 8 };
+    attnd_cache_config config = ATTND_CACHE_CONFIG_INIT;
+    config.name = "read";
+    config.dtype = ATTND_FLOAT32;
+    config.layers = &(attnd_layer){HEADS, DIM, DIM};
+    config.layer_count = 1;
+    attnd_id cache;
+    attnd_id sequence;
+    attnd_id step;
+    assert_ok(attnd_cache_open(client, &config, &cache, NULL));
+    assert_ok(attnd_sequence_open(client, cache, NULL, &sequence, &(int64_t){0}, NULL));
+    owned_tensor stored[2];
+    for (int i = 0; i < 2; i++) {
+        stored[i] = TENSOR("stored", ATTN_F32, CONTIGUOUS, TOKENS, HEADS, DIM);
+        tensor_fill_normal(&stored[i].view, 1);
+    }
+    attnd_attention append = ATTND_ATTENTION_INIT;
+    append.k = public_view(&stored[0].view);
+    append.v = public_view(&stored[1].view);
+    assert_ok(attnd_step_begin(client, cache, &sequence, &(int64_t){TOKENS}, 1, NULL, &step, NULL));
+    assert_ok(attnd_step_layer(client, step, 0, &append, NULL));
+    assert_ok(attnd_step_commit(client, step, NULL));
+
+    for (int turn = 0; turn < 18; turn++) {
+        owned_tensor read[2];
+        attnd_tensor views[2];
+        twins all = {0};
+        for (int i = 0; i < 2; i++) {
+            read[i] =
+                TENSOR("read", ATTN_F32, turn < 9 ? CONTIGUOUS : SCRAMBLED, TOKENS, HEADS, DIM);
+            views[i] = twin_of(&all, &read[i], (place)((i ? turn / 3 : turn) % 3));
+        }
+        assert_ok(attnd_sequence_read(client, sequence, 0, 0, TOKENS, &views[0], &views[1],
+                                      worker_stream, NULL));
+        bring_back(&all);
+        for (int i = 0; i < 2; i++) {
+            assert_true(tensors_have_same_bits(&read[i].view, &stored[i].view));
+            tensor_destroy(&read[i]);
+        }
+    }
+    tensor_destroy(&stored[0]);
+    tensor_destroy(&stored[1]);
+    assert_ok(attnd_sequence_close(client, sequence, NULL));
+    assert_ok(attnd_cache_drop(client, cache, NULL));
+}
+
 static void a_nan_in_device_memory_is_found(void **state)
 {
     (void)state;
@@ -346,6 +395,7 @@ int main(int count, char **arguments)
         WITH_CLIENT(offsets_and_strides_pass_2_to_the_32),
         WITH_CLIENT(backward_gives_the_bits_that_it_gives_for_host_tensors),
         WITH_CLIENT(steps_append_and_attend_from_device_memory),
+        WITH_CLIENT(a_sequence_is_read_into_tensors_of_any_layout_and_place),
         WITH_CLIENT(a_nan_in_device_memory_is_found),
         WITH_CLIENT(bad_arguments_are_named_and_the_client_goes_on),
         WITH_CLIENT(a_daemon_on_the_cpu_refuses_device_tensors),
