@@ -45,7 +45,7 @@ static void free_buffer(cuda_resident_buffer *buffer)
 {
     free(buffer->host);
     free(buffer->lists);
-    *buffer = (cuda_resident_buffer){0};
+    memset(buffer, 0, sizeof *buffer);
 }
 
 static bool release_buffer(cuda_resident_buffer *buffer, CUstream stream, fault *why)

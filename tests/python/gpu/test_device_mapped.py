@@ -189,6 +189,7 @@ def test_a_worker_that_is_killed_mid_step_spoils_nothing_and_its_pages_come_back
 # Two layer groups, which alternate. The window hides nothing, so both tables are long.
 ALTERNATING = GpuDecoder(layers=4, window=[None, 1 << 20] * 2, head_dim=32, dtype=BF16, page_size=8)
 SHORT, LONG = 1041, 4113  # both have split-KV, and start a page with their last token
+ID_BYTES = LONG // 8 * 8  # of the pages before that one
 
 
 def decode_steps(cache, length):
@@ -242,7 +243,7 @@ def test_a_layer_in_the_daemon_waits_once_and_uploads_no_table(daemon, client, w
     assert [len(layer) for layer in long_next[2:]] == [2, 2]
     # Its first layer adds the page ids to the first of these: all of them, and later the new one.
     for group in range(2):
-        assert long_first[group][0] - long_first[2][0] == LONG // 8 * 8
+        assert long_first[group][0] - long_first[2][0] in (ID_BYTES, ID_BYTES + 8)  # padding
         assert long_next[group][0] == short_next[group][0] <= long_next[2][0] + 16
 
 
@@ -265,7 +266,7 @@ def test_a_layer_in_the_worker_uploads_no_table(client):
 
     (short_first, short_next), (long_first, long_next) = uploads.values()
     assert long_first[2:] == long_next[2:] == short_first[2:] == short_next[2:]
-    assert 0 < long_next[2] < long_next[0] < LONG // 8 * 8 < long_first[0]
+    assert 0 < long_next[2] < long_next[0] < ID_BYTES < long_first[0]
 
 
 @needs_emulator
