@@ -1,11 +1,11 @@
 // The NaN report: where a result is NaN or infinite, and which input or overflow caused it.
 //
-// Kernels only raise a flag as they store. This search runs after that, in plain scalar code, and
-// takes time in proportion to the tensors, not to the attention.
+// Kernels only raise a flag as they store. The search (nan_diagnosis.h) runs after that, and takes
+// time in proportion to the tensors, not to the attention.
 #pragma once
 
-#include "attn/attn.h"
 #include "attn/cancel.h"
+#include "attn/nan_findings.h"
 
 typedef struct {
     const char *tensor; // "out", "dq", "dk", "dv", "dbias" or "dsinks"; NULL if all are finite
@@ -15,6 +15,7 @@ typedef struct {
     // "P.V", "dout.v", or the tensor itself.
     const char *culprit;
     char message[400];
+    bool late; // it is about an earlier call
 } attn_nan_report;
 
 // Reads a key and its value from wherever they are kept, into k [head_dim] and v [v_head_dim].
@@ -24,6 +25,9 @@ typedef void attn_key_reader(const attn_batch *batch, const attn_sequence *seque
 // The reader for keys in the caller's memory, paged or not.
 attn_key_reader attn_read_key;
 
-// Fills in the report. Returns false if it was cancelled, and the report is then undefined.
+// Searches on this thread. Returns false if it was cancelled, and the report is then undefined.
 bool attn_diagnose_nan(const attn_batch *batch, bool backward, attn_key_reader *read,
                        const attn_cancel_token *cancel, attn_nan_report *report);
+
+// The message begins with `prefix`.
+void attn_describe_nan(const attn_nan_findings *found, const char *prefix, attn_nan_report *report);

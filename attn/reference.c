@@ -58,8 +58,9 @@ bool attn_key_is_visible(const attn_batch *batch, const attn_sequence *sequence,
            bias_of(batch, sequence, query, head, key) != -INFINITY;
 }
 
-attn_exact attn_score(const attn_batch *batch, const attn_sequence *sequence, int64_t query,
-                      int64_t head, int64_t key, attn_exact dot, double *slope)
+// The score of a key that the query sees, given their q.k. `slope` receives d score / d q.k.
+static attn_exact score_of(const attn_batch *batch, const attn_sequence *sequence, int64_t query,
+                           int64_t head, int64_t key, attn_exact dot, double *slope)
 {
     attn_exact score = {0};
     *slope = batch->options.scale;
@@ -94,7 +95,7 @@ static bool score_key(row_id at, int64_t key, scored_key *found)
         return false;
     found->stored = attn_key_at(at.batch, at.sequence, at.head / attn_group_size(at.batch), key);
     attn_exact dot = dot_product(at, &at.sequence->q, &found->stored.k, at.batch->kv.head_dim);
-    found->score = attn_score(at.batch, at.sequence, at.query, at.head, key, dot, &found->slope);
+    found->score = score_of(at.batch, at.sequence, at.query, at.head, key, dot, &found->slope);
     found->kept = dropout_factor(at, key);
     return true;
 }

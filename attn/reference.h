@@ -14,10 +14,6 @@ typedef struct {
 bool attn_key_is_visible(const attn_batch *batch, const attn_sequence *sequence, int64_t query,
                          int64_t head, int64_t key);
 
-// The score of a key that the query sees, given their q.k. `slope` receives d score / d q.k.
-attn_exact attn_score(const attn_batch *batch, const attn_sequence *sequence, int64_t query,
-                      int64_t head, int64_t key, attn_exact dot, double *slope);
-
 typedef struct {
     attn_exact out[ATTN_MAX_HEAD_DIM]; // [v_head_dim]; zeros if the row sees no key
     double max, sum;                   // of the scores and the sink, and of e^(each - max)

@@ -102,7 +102,7 @@ typedef struct {
     struct cuda_resident *resident; // NULL, or where a step's page tables stay on the GPU
     const attn_cancel_token *cancel;
     bool wait;
-    bool wants_report; // else a late NaN report is left for another call
+    bool wants_report; // else it makes no late NaN report, and takes none
 } cuda_caller;
 
 // Its estimate_ns and estimate_memory, which a group of shards uses too.

@@ -122,6 +122,7 @@ bool cuda_kernel_table_load(cuda_kernel_table *table, unsigned families, CUstrea
     bool has_wgmma = families >> CUDA_WGMMA & 1;
     loader write = {table, stream, has_wgmma ? "hopper" : "common", .why = why};
     loader plan = {table, stream, "plan", .why = why};
+    loader search = {table, stream, "nan", .why = why};
     loader general = {table, stream, "general", .why = why};
     return load(&common, "common") && find(&common, "copy", &table->copy) &&
            find(&common, "quantise", &table->quantise) &&
@@ -132,7 +133,8 @@ bool cuda_kernel_table_load(cuda_kernel_table *table, unsigned families, CUstrea
            (!has_wgmma || load(&write, "hopper_write")) &&
            find(&write, "short_write", &table->short_write) &&
            find(&write, "long_write", &table->long_write) && load(&plan, "plan") &&
-           find(&plan, "pages", &table->plan_pages) &&
+           find(&plan, "pages", &table->plan_pages) && load(&search, "nan_search") &&
+           find(&search, "search", &table->nan_search) &&
            (!(families >> CUDA_GENERAL & 1) ||
             (load(&general, "general") && find_main_kernels(&general, &table->general) &&
              find_auxiliary_kernels(&general, &table->general))) &&

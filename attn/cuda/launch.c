@@ -462,6 +462,7 @@ static bool launch_attention(cuda_launcher *launcher, cuda_stream *stream,
                                table->visible_keys.launch.tile, false);
     for (cuda_family family = 0; family < CUDA_FAMILIES && ok; family++)
         ok = launch_family(&ctx, family, operation, needs_masked);
+    launcher->launched = ctx.params;
     return ok && (operation == CUDA_FORWARD || launch_bias_and_sink_gradients(&ctx));
 }
 

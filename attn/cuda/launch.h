@@ -11,6 +11,7 @@ typedef struct {
     const cuda_kernel_table *table;
     bool invariant;       // prefill must match decode bit for bit
     const uint64_t *seed; // optional: see cuda_params
+    cuda_params launched; // of the latest forward or backward pass, for the NaN search
     attn_plan plan;
     bool *skipped; // [sequences]: whether another family computes it
     int64_t skipped_capacity;

@@ -4,23 +4,31 @@
 
 #include "attn/cuda/backend.h"
 #include "attn/cuda/device_plan.h"
+#include "attn/cuda/late_report.h"
 #include "attn/cuda/local_context.h"
 #include "base/device_memory.h"
 
 // The watchdog is as good as off: the worker's other kernels may hold the GPU for any time.
 #define HANG_SECONDS 1e8
 
+// In device memory.
 typedef struct {
-    cuda_signals initial;
-    atomic_uint non_finite[2]; // [is backward]: see cuda_params.any_non_finite
-    _Atomic uint64_t refusal;  // a cuda_refusal
+    cuda_signals signals;    // of the batches that want no report; nothing cancels them
+    uint32_t any_non_finite; // kernels write it, and nothing reads it
+    uint32_t locks[2];       // of the mailboxes
+} device_words;
+
+typedef struct {
+    device_words initial;
+    cuda_nan_mailbox mailboxes[2]; // [is backward]
+    _Atomic uint64_t refusal;      // a cuda_refusal
 } mapped_words;
 
 struct cuda_local {
     attn_backend *backend;
     const cuda_pipeline *pipeline; // the back end's
     pthread_mutex_t lock;          // for running a batch on the back end
-    cuda_signals *signals;         // of all enqueued batches, which nothing cancels
+    device_words *device;
     mapped_words *words, *words_on_device;
 };
 
@@ -77,15 +85,15 @@ static bool create_signals(cuda_local *local, fault *why)
 {
     const cuda_gpu *gpu = cuda_local_gpu(local);
     CUdeviceptr address;
-    if (!(local->signals = cuda_gpu_allocate_pages(gpu, sizeof *local->signals, why)) ||
+    if (!(local->device = cuda_gpu_allocate_pages(gpu, sizeof *local->device, why)) ||
         !CUDA(why, cuMemHostAlloc, (void **)&local->words, sizeof *local->words,
               CU_MEMHOSTALLOC_DEVICEMAP) ||
         !CUDA(why, cuMemHostGetDevicePointer, &address, local->words, 0))
         return false;
     local->words_on_device = cuda_pointer(address);
-    *local->words = (mapped_words){{CUDA_RUN, CUDA_ALL_FINITE}};
-    return CUDA(why, cuMemcpyHtoDAsync, cuda_address(local->signals), &local->words->initial,
-                sizeof *local->signals, gpu->page_stream) &&
+    *local->words = (mapped_words){.initial.signals = {CUDA_RUN, CUDA_ALL_FINITE}};
+    return CUDA(why, cuMemcpyHtoDAsync, cuda_address(local->device), &local->words->initial,
+                sizeof *local->device, gpu->page_stream) &&
            CUDA(why, cuStreamSynchronize, gpu->page_stream);
 }
 
@@ -117,24 +125,31 @@ cuda_local *cuda_local_open(int ordinal, unsigned families, bool invariant, faul
 
 // ---- Without waiting ----
 
+static bool has_mail(const cuda_local *local, bool backward)
+{
+    return __atomic_load_n(&local->words->mailboxes[backward].state, __ATOMIC_RELAXED) ==
+           CUDA_MAILBOX_FULL;
+}
+
+static bool take_mail(cuda_local *local, bool backward, attn_nan_report *report)
+{
+    cuda_nan_mailbox *box = &local->words->mailboxes[backward];
+    if (!__atomic_compare_exchange_n(&box->state, &(uint32_t){CUDA_MAILBOX_FULL},
+                                     CUDA_MAILBOX_BEING_READ, false, __ATOMIC_ACQUIRE,
+                                     __ATOMIC_RELAXED))
+        return false;
+    char prefix[100];
+    snprintf(prefix, sizeof prefix, "in an earlier call on %.60s, ", local->backend->device);
+    attn_describe_nan(&box->findings, prefix, report);
+    report->late = true;
+    __atomic_store_n(&box->state, CUDA_MAILBOX_EMPTY, __ATOMIC_RELEASE);
+    return true;
+}
+
+// Forward comes first, since its NaN is the usual cause of backward's.
 bool cuda_local_take_report(cuda_local *local, attn_nan_report *report)
 {
-    // Forward comes first, since its NaN is the usual cause of backward's.
-    for (int backward = 0; backward < 2; backward++) {
-        atomic_uint *word = &local->words->non_finite[backward];
-        uint32_t found = atomic_load(word) ? atomic_exchange(word, 0) : 0;
-        if (!found)
-            continue;
-        *report = (attn_nan_report){backward ? "gradients" : "out",
-                                    found - 1 == CUDA_NON_FINITE_SUM ? -1 : (int64_t)found - 1, -1,
-                                    -1, .culprit = "unknown"};
-        snprintf(report->message, sizeof report->message,
-                 "%s of an earlier call on %s was not finite; to find where and why, make each "
-                 "call wait for the GPU, as ATTND_STRICT=1 and ATTND_CAPTURE_DIR do in Python",
-                 backward ? "a gradient" : "the output", local->backend->device);
-        return true;
-    }
-    return false;
+    return take_mail(local, false, report) || take_mail(local, true, report);
 }
 
 bool cuda_local_check_no_refusal(cuda_local *local, fault *why)
@@ -144,6 +159,19 @@ bool cuda_local_check_no_refusal(cuda_local *local, fault *why)
     cuda_refusal refusal;
     memcpy(&refusal, &found, sizeof refusal);
     return !found || cuda_explain_refusal(refusal, local->backend->device, why);
+}
+
+static bool enqueue_search(const cuda_local *local, cuda_stream *stream,
+                           const cuda_params *launched, bool backward, fault *why)
+{
+    cuda_nan_search_params params = {launched->batch,
+                                     launched->sequences,
+                                     (int64_t)launched->page_size.value,
+                                     backward,
+                                     stream->group->signals,
+                                     &local->device->locks[backward],
+                                     &local->words_on_device->mailboxes[backward]};
+    return cuda_stream_launch_with(stream, &cuda_local_kernels(local)->nan_search, &params, 1, why);
 }
 
 // Threads share nothing here that changes, so a call takes no lock.
@@ -156,18 +184,21 @@ static bool enqueue(const cuda_local *local, const attn_batch *batch, cuda_opera
     cuda_stream_group group = {
         .gpu = gpu,
         .pool = gpu->page_pool, // which is free in a worker, and keeps some memory for reuse
-        .signals = local->signals,
-        .any_non_finite_on_device =
-            (uint32_t *)&local->words_on_device->non_finite[operation == CUDA_BACKWARD],
+        .signals = &local->device->signals,
+        .any_non_finite_on_device = &local->device->any_non_finite,
         .refusal_on_device = (cuda_refusal *)&local->words_on_device->refusal,
         .cancel = caller->cancel};
     cuda_inline_upload upload;
     cuda_inline_upload_init(&upload, launcher.table, caller->stream);
     cuda_stream stream = {&group, caller->stream, .caller = caller, .inline_upload = &upload};
+    bool searches = caller->wants_report && operation != CUDA_APPEND;
     cuda_staging staging = {.planned_on_device = caller->pages != NULL,
-                            .resident = caller->resident};
+                            .resident = caller->resident,
+                            .signals = searches ? &group.signals : NULL};
 
-    bool ok = cuda_enqueue(&launcher, &stream, &staging, batch, operation, 0, why);
+    bool ok = cuda_enqueue(&launcher, &stream, &staging, batch, operation, 0, why) &&
+              (!searches ||
+               enqueue_search(local, &stream, &launcher.launched, operation == CUDA_BACKWARD, why));
     if (!ok && caller->resident)
         cuda_resident_forget(caller->resident);
     fault later;
@@ -255,7 +286,7 @@ static bool run(cuda_local *local, const attn_batch *batch, attn_passes passes,
     if (obstacle)
         return FAIL(why, FAULT_UNSUPPORTED, "a plan on the GPU does not work with %s", obstacle);
     // A late report says "an earlier call", so it must not be about this one.
-    bool may_be_late = waits || local->words->non_finite[false] || local->words->non_finite[true];
+    bool may_be_late = waits || has_mail(local, false) || has_mail(local, true);
     bool ok = waits ? run_and_wait(local, *batch, passes, caller, report, why)
                     : enqueue(local, batch, operation, caller, why);
     if (ok && !report->tensor && caller->wants_report && may_be_late)

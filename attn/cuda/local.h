@@ -22,8 +22,7 @@ cuda_local *cuda_local_open(int ordinal, unsigned families, bool invariant, faul
 bool cuda_local_run(cuda_local *local, const attn_batch *batch, attn_passes passes,
                     const cuda_caller *caller, attn_nan_report *report, fault *why);
 
-// Reports, once, that some earlier batch or replay has stored a result that is not finite. Its
-// tensors may be gone, so the report has no cause, and its head and row are -1.
+// Takes the report of an earlier batch or replay that wanted one: see late_report.h.
 bool cuda_local_take_report(cuda_local *local, attn_nan_report *report);
 
 // Fails, once, if the plan kernel has refused a call.

@@ -1,5 +1,6 @@
-// Finds the cause of a result that is not finite. The kernels note the first sequence that has one;
-// this downloads that sequence alone, and searches it with the CPU's code.
+// Finds the cause of a result that is not finite, in a batch that is waited for. The kernels note
+// the first sequence that has one; this downloads that sequence alone, and searches it on the host.
+// Unlike the search in late_report.h, it has no limit, and can be cancelled.
 #pragma once
 
 #include "attn/cuda/launch.h"

@@ -459,6 +459,16 @@ static bool stage_new_keys(stager st)
     return true;
 }
 
+static bool stage_signals(const stager *st)
+{
+    static const cuda_signals cleared = {CUDA_RUN, CUDA_ALL_FINITE};
+    cuda_signals **signals = st->staging->signals;
+    if (!signals)
+        return true;
+    *signals = allocate_staged(st, 1, sizeof cleared);
+    return add_copy(st, cuda_flat_copy(&cleared, *signals, sizeof cleared));
+}
+
 bool cuda_stage_for_device(cuda_staging *staging, const attn_batch *batch, cuda_operation operation,
                            char *base, fault *why) // NOLINT(readability-non-const-parameter)
 {
@@ -473,7 +483,7 @@ bool cuda_stage_for_device(cuda_staging *staging, const attn_batch *batch, cuda_
 
     int64_t bytes = batch->count * (int64_t)sizeof *staging->sequences;
     if (!add_copy(&st, cuda_flat_copy(staging->sequences, allocate_staged(&st, bytes, 1), bytes)) ||
-        (appends && !stage_new_keys(st)) ||
+        !stage_signals(&st) || (appends && !stage_new_keys(st)) ||
         (reads_pages(batch, operation) && !(on_host & CUDA_KEY_ROLES) && !stage_pages(&st)) ||
         !stage_roles(&st, cuda_inputs_of(batch, operation) & on_host))
         return false;

@@ -57,6 +57,9 @@ typedef struct {
     int64_t bytes;
     bool aligned;           // see cuda_params
     bool planned_on_device; // set by its owner; then the page table is not staged
+    // Optional, and set by its owner. The batch then has signals of its own, which every upload
+    // clears, and this receives their address.
+    cuda_signals **signals;
 
     cuda_resident *resident; // optional, and set by its owner
     cuda_page_ids ids;

@@ -225,22 +225,24 @@ ATTND_API void *attnd_alloc_dlpack(attnd_client *client, int device, void *strea
 /* The NaN report: a call's first output or gradient that is not finite, and why. The call still
  * succeeds.
  *
- * A call that is only enqueued on a GPU cannot know yet. What it, or a replay of it, finds goes to
- * a later call on that GPU that has a `report`, or to attnd_synchronize. In such a late report
- * `head` and `row` are -1, `tensor` is "out" or "gradients", `culprit` is "unknown", and `sequence`
- * is one that was affected, or -1. It may stand for several calls. See attnd_runtime.wait. */
+ * A call that is only enqueued on a GPU cannot know yet. If it has a `report`, the GPU searches
+ * after its kernels, and after each replay of them. The findings go to a later call on that GPU
+ * that has a `report`, or to attnd_synchronize. Until then, later NaNs in the same direction,
+ * forward or backward, are not reported. If that search reaches its limit, `culprit` is "unknown",
+ * `tensor` may be "gradients", and what it has not located is -1. See attnd_runtime.wait. */
 typedef struct {
     size_t size;
     bool found;
     bool overflow; /* `culprit` overflowed; else it is an input that was not finite already */
+    bool late;     /* it is about an earlier call */
     int64_t sequence, head, row;
     char tensor[16], culprit[16];
     char message[400];
 } attnd_report;
 
-#define ATTND_REPORT_INIT                                       \
-    {                                                           \
-        sizeof(attnd_report), false, false, 0, 0, 0, "", "", "" \
+#define ATTND_REPORT_INIT                                              \
+    {                                                                  \
+        sizeof(attnd_report), false, false, false, 0, 0, 0, "", "", "" \
     }
 
 /* What a framework lends to kernels that run in its process. The daemon uses none of it. */

@@ -214,6 +214,7 @@ void local_publish_nan_report(const attn_nan_report *from, attnd_report *to)
     if (!to->found)
         return;
     to->overflow = from->overflow;
+    to->late = from->late;
     to->sequence = from->sequence;
     to->head = from->head;
     to->row = from->row;

@@ -159,6 +159,7 @@ class NanReport(_Sized):
     _fields_ = (
         ("found", c_bool),
         ("overflow", c_bool),
+        ("late", c_bool),
         ("sequence", c_int64),
         ("head", c_int64),
         ("row", c_int64),

@@ -23,7 +23,7 @@ _LIBRARIES = tuple(f"{Path(path).parent}{os.sep}" for path in (__file__, torch._
 class Report:
     """The first result of a call that is not finite, and its cause.
 
-    A late report from a GPU has the cause "unknown", and -1 for the head and the row.
+    The cause is "unknown" if a GPU's search for it could not finish.
     """
 
     tensor: str  # "out", "dq", "dk", "dv", "dbias" or "dsinks"
@@ -68,8 +68,7 @@ def warn_or_raise(packed: bytes, arguments: Callable[[], Mapping[str, Any]] | No
         culprit,
         nan_report.message.decode(),
     )
-    is_late = report.row < 0  # and so about another call
-    path = _capture.save(arguments(), report) if arguments and not is_late else None
+    path = _capture.save(arguments(), report) if arguments and not nan_report.late else None
     message = f"{report.message}; replay it with `python -m attnd.replay {path}`" if path else None
     notice = (NonFinite if _is_strict() else NonFiniteWarning)(message or report.message)
     notice.report = report

@@ -261,7 +261,8 @@ static void the_host_runs_far_ahead_without_a_wait_and_keeps_nothing(void **stat
         assert_means(&calls[i], 1);
         means_destroy(&calls[i]);
     }
-    assert_int_equal(emulator->kernel_counts("").launches, 2 * COUNT_OF(calls)); // write, attend
+    // Write, attend, and the search, which finds no flag.
+    assert_int_equal(emulator->kernel_counts("").launches, 3 * COUNT_OF(calls));
 }
 
 static void *run_many_times(void *m)
@@ -375,20 +376,36 @@ static void a_nan_is_reported_once_and_late_when_its_tensors_are_gone(void **sta
         means m;
         means_create(&m, 5);
         spoil_sequence(&m, 3);
-        m.attention.report = NULL;
         assert_ok(run(&m));
         means_destroy(&m);
         assert_ok(attnd_synchronize(NULL));
         assert_ok(by_a_call ? run(&clean) : attnd_synchronize(&clean.report));
         assert_true(clean.report.found);
         assert_string_equal(clean.report.tensor, "out");
-        assert_string_equal(clean.report.culprit, "unknown");
+        assert_true(clean.report.late);
+        assert_string_equal(clean.report.culprit, "v");
         assert_int_equal(clean.report.sequence, 3);
-        assert_int_equal(clean.report.row, -1);
+        assert_int_equal(clean.report.row, 0);
         assert_ok(attnd_synchronize(&clean.report));
         assert_false(clean.report.found);
     }
     means_destroy(&clean);
+}
+
+static void a_call_without_a_report_launches_no_search(void **state)
+{
+    (void)state;
+    const emu_interface *emulator = worker_emulator("count launches");
+    means m;
+    means_create(&m, 5);
+    spoil_sequence(&m, 3);
+    m.attention.report = NULL;
+    emulator->start_counting();
+    assert_ok(run(&m));
+    assert_ok(attnd_synchronize(&m.report));
+    assert_false(m.report.found);
+    assert_int_equal(emulator->kernel_counts("").launches, 2); // write, attend
+    means_destroy(&m);
 }
 
 static void a_call_that_waits_explains_its_own_nan(void **state)
@@ -552,6 +569,7 @@ int main(void)
         cmocka_unit_test(a_forked_child_is_refused_the_gpu_and_keeps_the_cpu),
         cmocka_unit_test(workspace_is_the_callers_and_goes_back_whichever_allocation_fails),
         cmocka_unit_test(a_nan_is_reported_once_and_late_when_its_tensors_are_gone),
+        cmocka_unit_test(a_call_without_a_report_launches_no_search),
         cmocka_unit_test(a_call_that_waits_explains_its_own_nan),
         cmocka_unit_test(a_decode_plan_replays_its_own_caches_steps_and_refuses_others),
     };

@@ -10,7 +10,7 @@ function(add_emulated_test name)
     ENVIRONMENT "LD_LIBRARY_PATH=${emulator_folder};${test_ENVIRONMENT}")
 endfunction()
 
-foreach(name cuda_host cuda_kernels cuda_pages cuda_tokens quick_check)
+foreach(name cuda_host cuda_kernels cuda_nan_search cuda_pages cuda_tokens quick_check)
   add_executable(test_${name} cuda/test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_emulated_test(${name} COMMAND test_${name})

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.emu
 def test_pytorchs_cuda_tensors_on_the_emulator(tmp_path):
     tests = (
         Path(__file__).with_name(f"test_{name}.py")
-        for name in ("device_torch", "device_local", "device_mapped", "torch_graphs")
+        for name in ("device_torch", "device_local", "device_mapped", "device_nan", "torch_graphs")
     )
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests
     chip = {"EMU_CHIP": "sm_90"} if KERNELS else {}  # the daemon's, since bits are compared

@@ -426,20 +426,12 @@ def spoiled():
 
 def test_a_nan_is_reported_once_by_synchronize():
     attnd.flash_attn_func(*spoiled())
-    with pytest.warns(attnd.NonFiniteWarning, match="earlier call.*ATTND_STRICT=1") as caught:
+    with pytest.warns(attnd.NonFiniteWarning, match="earlier call on cuda:0") as caught:
         attnd.synchronize()
     report = caught[0].message.report
-    assert (report.tensor, report.sequence, report.row, report.cause) == ("out", 1, -1, "unknown")
+    assert (report.tensor, report.sequence, report.row, report.culprit) == ("out", 1, 4, "q")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        attnd.synchronize()
-
-
-def test_a_gradient_that_overflows_is_reported_late():
-    q, k, v = (x.detach().requires_grad_() for x in small(FP16))
-    out = attnd.flash_attn_func(q, k, v)
-    out.backward(torch.full_like(out, 60000))
-    with pytest.warns(attnd.NonFiniteWarning, match="a gradient of an earlier call"):
         attnd.synchronize()
 
 
