@@ -57,6 +57,21 @@ int64_t cuda_backend_layer_bytes(const attn_backend *backend, const attn_kv_shap
     return 0;
 }
 
+void *cuda_local_allocate(cuda_local *local, const cuda_caller *caller, int64_t bytes, fault *why)
+{
+    return NULL;
+}
+
+void cuda_local_release(cuda_local *local, const cuda_caller *caller, void *memory)
+{
+}
+
+bool cuda_local_copy(cuda_local *local, const cuda_caller *caller, const attn_grid *to,
+                     const attn_grid *from, int64_t size, fault *why)
+{
+    return false;
+}
+
 void *cuda_local_map(cuda_local *local, int descriptor, int64_t bytes, fault *why)
 {
     return NULL;

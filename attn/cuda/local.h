@@ -31,6 +31,14 @@ bool cuda_local_check_no_refusal(cuda_local *local, fault *why);
 // Waits for all of the process's work on the GPU.
 bool cuda_local_synchronize(cuda_local *local, fault *why);
 
+// ---- For an output that is written to a copy first. All are in the order of caller->stream. ----
+
+void *cuda_local_allocate(cuda_local *local, const cuda_caller *caller, int64_t bytes, fault *why);
+void cuda_local_release(cuda_local *local, const cuda_caller *caller, void *memory);
+// Copies a tensor of any four axes, whose elements have `size` bytes. It heeds caller->wait.
+bool cuda_local_copy(cuda_local *local, const cuda_caller *caller, const attn_grid *to,
+                     const attn_grid *from, int64_t size, fault *why);
+
 // ---- For mapped caches ----
 
 // Maps a segment of the daemon's. It does not take the descriptor.

@@ -30,8 +30,7 @@
  *
  *            With a NULL client the kernels are instead enqueued on that stream, and the function
  *            returns without waiting. A CUDA graph can capture that. Its NaN report comes late: see
- *            attnd_report. If any tensor is on the host, the call waits and cannot be captured. An
- *            output on the GPU must not overlap an input.
+ *            attnd_report. If any tensor is on the host, the call waits and cannot be captured.
  *
  * Threads    Any number may share a client. A call belongs to one thread at a time.
  *

@@ -51,15 +51,17 @@ static bool place(local_call *local, const call_tensor *t, const attn_tensor *te
         local->output_bytes += tensor_bytes(&t->view);
     if (!t->is_output || !overlaps_an_input(local, t))
         return true;
-    if (tensor->on_device)
-        return FAIL(why, FAULT_UNSUPPORTED, "%s overlaps an input on the GPU", t->name);
 
     int64_t bytes;
-    if (!tensor_plan_copy(t, used, &bytes, why) ||
-        !(used->data = allocate(bytes, 1, "a copy of an output", why)))
+    if (!tensor_plan_copy(t, used, &bytes, why))
+        return false;
+    used->data = tensor->on_device
+                     ? local_gpu_allocate(local->where.device, local->attention, bytes, why)
+                     : allocate(bytes, 1, "a copy of an output", why);
+    if (!used->data)
         return false;
     local->copies[t - local->originals.at] = *used;
-    local->output_bytes += (double)bytes;
+    local->output_bytes += tensor->on_device ? 0 : (double)bytes;
     *span = (tensor_span){used->data, (char *)used->data + bytes};
     return true;
 }
@@ -182,8 +184,12 @@ bool local_call_move_to(local_call *local, local_gpu gpu, fault *why)
 
 void local_call_end(local_call *local)
 {
-    for (int i = 0; i < local->originals.count; i++)
-        free(local->copies[i].data);
+    for (int i = 0; i < local->originals.count; i++) {
+        if (local->copies[i].data && local->tensors[i].on_device)
+            local_gpu_release(local->where.device, local->attention, local->copies[i].data);
+        else
+            free(local->copies[i].data);
+    }
     fesetmode(&local->callers_mode);
 }
 
@@ -223,6 +229,25 @@ void local_publish_nan_report(const attn_nan_report *from, attnd_report *to)
     snprintf(to->message, sizeof to->message, "%s", from->message);
 }
 
+// A call with a tensor on the host has waited for its kernels, and so waits for these copies too.
+static bool copy_to_outputs(const local_call *local, fault *why)
+{
+    bool has_host_tensors = false;
+    for (int i = 0; i < local->originals.count; i++)
+        has_host_tensors |= !local->tensors[i].on_device && local->originals.at[i].span.begin;
+    for (int i = 0; i < local->originals.count; i++) {
+        const attnd_tensor *output = &local->originals.at[i].view;
+        if (!local->copies[i].data)
+            continue;
+        if (!local->tensors[i].on_device)
+            tensor_copy(output, &local->copies[i]);
+        else if (!local_gpu_copy(local->where.device, local->attention, output, &local->copies[i],
+                                 has_host_tensors, why))
+            return false;
+    }
+    return true;
+}
+
 bool local_call_run(local_call *local, const attn_batch *batch, attn_passes passes, fault *why)
 {
     const attnd_runtime *runtime = local->attention->runtime;
@@ -238,12 +263,9 @@ bool local_call_run(local_call *local, const attn_batch *batch, attn_passes pass
                                   local->device_pages, local->resident, &watch.token, &report, why)
                   : local_cpu_run(batch, passes, runtime, local->output_bytes, &watch.token,
                                   &report, why);
-    if (!ok || (watch.token.cancelled && !attn_cancel_check(&watch.token, why)))
+    if (!ok || (watch.token.cancelled && !attn_cancel_check(&watch.token, why)) ||
+        !copy_to_outputs(local, why))
         return false;
-
-    for (int i = 0; i < local->originals.count; i++)
-        if (local->copies[i].data)
-            tensor_copy(&local->originals.at[i].view, &local->copies[i]);
     if (local->attention->report)
         local_publish_nan_report(&report, local->attention->report);
     return true;

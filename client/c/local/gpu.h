@@ -21,5 +21,13 @@ bool local_gpu_run(int device, const attn_batch *batch, attn_passes passes,
                    struct cuda_resident *resident, const attn_cancel_token *cancel,
                    attn_nan_report *report, fault *why);
 
+// For an output that is written to a copy first. These use the call's stream and its allocator. The
+// first opens the GPU if need be, and must come before the others.
+void *local_gpu_allocate(int device, const attnd_attention *attention, int64_t bytes, fault *why);
+void local_gpu_release(int device, const attnd_attention *attention, void *memory);
+// It waits if `wait`, or if the call's runtime says so.
+bool local_gpu_copy(int device, const attnd_attention *attention, const attnd_tensor *to,
+                    const attnd_tensor *from, bool wait, fault *why);
+
 // Waits for every open GPU. Then, unless `report` is NULL, it takes one late NaN report.
 bool local_gpu_synchronize(attn_nan_report *report, fault *why);

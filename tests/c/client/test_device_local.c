@@ -360,6 +360,50 @@ static void workspace_is_the_callers_and_goes_back_whichever_allocation_fails(vo
     means_destroy(&m);
 }
 
+// ---- Outputs that overlap inputs ----
+
+// Several tiles, so that the last reads what the first would overwrite.
+static void an_output_may_take_the_place_of_an_input(void **state)
+{
+    (void)state;
+    enum { BATCH = 2, TOKENS = 200, PITCH = 2, FLOATS = BATCH * TOKENS * PITCH };
+    enum { ENQUEUED, CAPTURED, WAITING, Q_ON_THE_HOST, WAYS };
+    float *zero = (float *)worker_alloc(sizeof(float));
+    float *memory = (float *)worker_alloc(FLOATS * sizeof(float));
+    upload(zero, &(float){0}, sizeof(float));
+    for (int way = 0; way < WAYS; way++) {
+        float values[FLOATS];
+        for (int i = 0; i < FLOATS; i++)
+            values[i] = (float)i;
+        upload(memory, values, sizeof values);
+        attnd_attention attention = ATTND_ATTENTION_INIT;
+        attention.q = attention.k = (attnd_tensor){zero, ATTND_FLOAT32, 4, {BATCH, TOKENS, 1, 1}};
+        attention.v = attention.out = (attnd_tensor){
+            memory, ATTND_FLOAT32, 4, {BATCH, TOKENS, 1, 1}, {(int64_t)TOKENS * PITCH, PITCH}};
+        attention.q.data = way == Q_ON_THE_HOST ? &(float){0} : zero;
+        attention.causal = true;
+        attention.stream = worker_stream;
+        attention.runtime = &(attnd_runtime){sizeof(attnd_runtime), .wait = way == WAITING};
+        if (way == CAPTURED)
+            begin_capture();
+        assert_ok(attnd_forward(NULL, &attention, NULL, NULL, 0, NULL));
+        if (way == CAPTURED) {
+            CUgraphExec graph = end_capture();
+            assert_driver(cuGraphLaunch, graph, worker_stream);
+            assert_driver(cuGraphExecDestroy, graph);
+        }
+        if (way >= WAITING)
+            assert_driver(cuStreamQuery, worker_stream);
+        download(values, memory, sizeof values);
+        for (int i = 0; i < FLOATS; i++) {
+            int first = i - i % (TOKENS * PITCH); // of its sequence
+            require(fabsf(values[i] - (i % PITCH ? (float)i : (float)(first + i) / 2)) < 1e-3F);
+        }
+    }
+    worker_free(zero);
+    worker_free(memory);
+}
+
 // ---- NaN reports ----
 
 static void spoil_sequence(const means *m, int sequence)
@@ -568,6 +612,7 @@ int main(void)
         cmocka_unit_test(threads_without_a_context_call_at_once_even_beside_a_capture),
         cmocka_unit_test(a_forked_child_is_refused_the_gpu_and_keeps_the_cpu),
         cmocka_unit_test(workspace_is_the_callers_and_goes_back_whichever_allocation_fails),
+        cmocka_unit_test(an_output_may_take_the_place_of_an_input),
         cmocka_unit_test(a_nan_is_reported_once_and_late_when_its_tensors_are_gone),
         cmocka_unit_test(a_call_without_a_report_launches_no_search),
         cmocka_unit_test(a_call_that_waits_explains_its_own_nan),

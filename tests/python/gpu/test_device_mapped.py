@@ -441,3 +441,14 @@ def test_bad_uses_of_a_plan_are_named(client):
         plan.step(sequences[1:])
     step.abort()
     assert cache.stats().pages_used == 0
+
+
+def test_a_layers_output_may_lie_between_its_inputs_or_on_one(client):
+    cache = client.cache("overlap", layers=1, kv_heads=2, head_dim=8, dtype=BF16)
+    q, k, v, spare = torch.randn(5, 4, 2, 8).to(BF16).to(GPU).unbind(1)
+    with cache.sequence() as sequence, cache.step([sequence], [5]) as step:
+        expected, before = step.attend(0, q, k, v).cpu(), v.cpu()
+        for out in spare, q:
+            step.attend(0, q, out=out)
+            assert_same_bits((out, v), (expected, before))
+    cache.drop()
