@@ -81,6 +81,13 @@ def one_long_sequence():
     return {"q": q, "k": k, "v": v, "window_size": (3, 0)}
 
 
+def packed(arguments):
+    """With an empty sequence between the two."""
+    offsets = torch.tensor([0, 1, 1, 2])
+    lengths = {"cu_seqlens_q": offsets * QUERIES, "cu_seqlens_k": offsets * KEYS}
+    return {name: x.flatten(0, 1) for name, x in arguments.items()} | lengths
+
+
 NOT_FIRST = torch.arange(KEYS) > 0
 # Each name is the tensor and the culprit that the last report must have, and perhaps a remark.
 FAULTS = {
@@ -106,6 +113,7 @@ FAULTS = {
         changed(inputs(dtype=FP16), "v", SEQUENCE, 65000) | {"dropout_p": 0.5, "dropout_seed": 1}
     ),
     "dq dout": lambda: spoiled("dout", math.inf, dtype=FP16),
+    "dq v packed": lambda: packed(spoiled("v", math.nan, "dout", dtype=BF16)),
     "dq dlse": lambda: spoiled("dlse", math.nan, "dout"),
     "dq k after forward": lambda: spoiled("k", math.nan, "dout"),
     "dq P.V after forward": lambda: huge_values("dout"),
@@ -276,3 +284,11 @@ def test_a_mapped_caches_pages_are_searched(client, waiting, planned, layout, cu
     for sequence in sequences:
         sequence.close()
     cache.drop()
+
+
+def test_the_nans_of_a_refused_call_are_not_reported():
+    q, k, v = moved(inputs()).values()
+    attnd.flash_attn_with_kvcache(q, k, v, cache_seqlens=torch.tensor([1, KEYS + 1]).to(GPU))
+    with reports() as found, pytest.raises(attnd.InvalidArgument, match="its outputs are NaN"):
+        attnd.synchronize()
+    assert not found
