@@ -1,9 +1,5 @@
-// A client's connection to the daemon, and the calls in flight on it. A call is one request with
-// its reply. Requests are pipelined, and replies may come in any order.
-//
-// Threads: every function is safe from any thread, and there is no background thread. A waiting
-// thread polls the socket if no other does, and completes whichever calls are answered. The other
-// waiters sleep until it reports progress or leaves.
+// A client's connection to the daemon: it opens, reopens and closes the socket of a session
+// (session.h), and tells what the daemon offers. Every function is safe from any thread.
 //
 // Reconnecting: when the daemon hangs up, every call in flight fails, and the next request opens a
 // new socket. handles.h says what survives that. No request is ever sent twice.
@@ -11,54 +7,11 @@
 // Fork: a child closes the sockets that it inherits, and its requests on those connections fail.
 #pragma once
 
-#include <math.h>
-
-#include "client/c/mapped/steps.h"
-#include "client/c/remote/staging.h"
+#include "client/c/remote/session.h"
 
 typedef struct connection connection;
 
 // ---- Calls ----
-
-// A request on the stack, as in REQUEST(drop_cache, DROP_CACHE, .cache = id). The last arguments
-// initialise its body, whose other fields have their defaults.
-#define REQUEST(member, CASE, ...)                                           \
-    (&(Attnd__Request){PROTOBUF_C_MESSAGE_INIT(&attnd__request__descriptor), \
-                       .body_case = ATTND__REQUEST__BODY_##CASE,             \
-                       .member = &(__typeof__(*(Attnd__Request){0}.member)){ \
-                           PROTOBUF_C_MESSAGE_INIT(&attnd__##member##__descriptor), __VA_ARGS__}})
-
-#define REPLY(CASE) ATTND__REPLY__BODY_##CASE
-
-// Seconds in a wire field's unit, rounded up so that a short time never becomes 0, the default.
-static inline uint64_t wire_duration(double seconds, double units_per_second)
-{
-    return (uint64_t)ceil(fmin(seconds * units_per_second, 0x1p52));
-}
-
-// What to send when a call is abandoned: freed before its reply, or past its deadline.
-typedef enum {
-    UNDO_NOTHING,
-    UNDO_CANCEL,
-    UNDO_CLOSE_SEQUENCE,
-    UNDO_DETACH_SEQUENCE,
-    UNDO_ABORT_STEP,
-    UNDO_EXTEND // only past its deadline: a caller may free the call without waiting for it
-} call_undo;
-
-// How to handle a request's reply, or the lack of one.
-typedef struct call_spec {
-    Attnd__Reply__BodyCase reply_body; // that a successful reply must have; 0 for any
-    // Turns a successful reply into the caller's results, under the connection's lock. It may keep
-    // the reply by setting *reply to NULL. Optional.
-    bool (*read)(const struct call_spec *spec, Attnd__Reply **reply, fault *why);
-    void *result;         // for `read`. For OpenCache, the attnd_id that gets the cache's handle
-    size_t *result_count; // for `read`, if the result is an array
-    call_undo undo;
-    uint64_t
-        target; // the sequence or step to undo or commit, the region to add, or the cache to drop
-    bool must_arrive; // as a close or an abort must: no deadline in the daemon, and no reconnect
-} call_spec;
 
 // Sends a request that has no tensors, as call_submit does, reconnecting first if need be.
 bool connection_request(connection *c, Attnd__Request *request, call_spec spec, attnd_call **async,
@@ -66,16 +19,6 @@ bool connection_request(connection *c, Attnd__Request *request, call_spec spec, 
 
 // For a request with tensors: call_create, fill in call_staging, then call_submit or call_discard.
 attnd_call *call_create(connection *c, call_spec spec, fault *why);
-staging *call_staging(attnd_call *call);
-void call_discard(attnd_call *call);
-// Sends the request. With `async` it hands the call over in *async. Without, it waits for the
-// outcome and frees the call. A failure frees the call too.
-bool call_submit(attnd_call *call, Attnd__Request *request, attnd_call **async, fault *why);
-
-// The outcome, which lasts as long as the call, or NULL if `timeout_ms` passes first.
-const fault *call_wait(attnd_call *call, int timeout_ms);
-// Abandons the call if it is not done.
-void call_free(attnd_call *call);
 
 // ---- The connection ----
 
