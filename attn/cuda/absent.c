@@ -1,5 +1,6 @@
-// Stubs of cuda.h, local.h, local_resident.h and decode_tables.h for a build without nvcc.
+// Stubs of the headers that libattnd and the daemon use, for a build without nvcc.
 #include "attn/cuda/decode_tables.h"
+#include "attn/cuda/gather.h"
 #include "attn/cuda/local_resident.h"
 
 int cuda_device_count(fault *why)
@@ -99,6 +100,11 @@ bool cuda_fence_wait(cuda_local *local, cuda_fence *fence, fault *why)
 bool cuda_local_check_no_refusal(cuda_local *local, fault *why)
 {
     return true;
+}
+
+bool cuda_gather_launch(int device, void *stream, cuda_gather *gather)
+{
+    return false;
 }
 
 struct cuda_resident *cuda_local_resident_create(void)

@@ -1,4 +1,5 @@
 // The kernels that all families share: writes, copies, appends, merges and the sinks' gradient.
+#include "attn/cuda/gather.h"
 #include "attn/cuda/kernel/merge.cuh"
 #include "attn/cuda/kernel/write.cuh"
 #include "attn/quantise.h"
@@ -238,6 +239,15 @@ struct sink_gradient {
 };
 
 } // namespace
+
+PTX_KERNEL(common_gather, CUDA_GATHER_THREADS, 1, cuda_gather)
+{
+    int word = (int)ptx::block_index() * CUDA_GATHER_THREADS + ptx::thread_index();
+    for (int i = 0; i < arguments.count && word >= 0; word -= arguments.ranges[i++].words)
+        if (word < arguments.ranges[i].words)
+            ptx::store(arguments.ranges[i].to + word,
+                       ptx::load<cuda_word>(arguments.ranges[i].from + word));
+}
 
 WRITE_KERNELS(common, /*after=*/)
 KERNEL(common_copy, strided_copy)

@@ -194,14 +194,16 @@ void gpu_unmap(int device, void *memory, int64_t bytes)
     pop_context(idle, &ignored);
 }
 
-// 0 if the driver does not say.
+// 0 unless it is device memory.
 static CUdeviceptr allocation_of(const void *pointer)
 {
+    CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR};
+    unsigned type = 0;
     CUdeviceptr start = 0;
-    cuda_driver.cuPointerGetAttributes(
-        1, &(CUpointer_attribute){CU_POINTER_ATTRIBUTE_RANGE_START_ADDR}, &(void *){&start},
-        cuda_address(pointer));
-    return start;
+    cuda_driver.cuPointerGetAttributes(COUNT_OF(attributes), attributes, (void *[]){&type, &start},
+                                       cuda_address(pointer));
+    return type == CU_MEMORYTYPE_DEVICE ? start : 0;
 }
 
 bool gpu_is_one_allocation(const void *a, const void *b)

@@ -55,7 +55,7 @@ void gpu_enable_peer_access(int device, void *memory, int64_t bytes, uint64_t *g
 // Like cudaFree, it first waits for all of the process's work on the device.
 void gpu_unmap(int device, void *memory, int64_t bytes);
 
-// Whether two bytes of device memory lie in one allocation, so that one copy may span them.
+// Whether both bytes are device memory of one allocation, so that one copy may span them.
 bool gpu_is_one_allocation(const void *a, const void *b);
 
 // Queues a copy within the device.

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "attn/cuda/gather.h"
 #include "base/arith.h"
 #include "client/c/memory/region_memory.h"
 
@@ -11,6 +12,8 @@
 #define VECTOR_BYTES 16 // the kernels' fast loads need rows that are aligned to this
 // A GPU copies this much in less time than the driver takes to queue one more piece.
 #define MAX_GAP_BYTES MIB
+// Less than the 2 MiB in which a GPU maps memory, so a range whose ends are mapped has no hole.
+#define MAX_GATHERED_BYTES MIB
 #define SMALLEST_PAGE_BYTES 4096
 // An output that spans more than this many times its size is not touched: its gaps would cost more.
 #define MAX_TOUCHED_SPAN_RATIO 4
@@ -132,10 +135,40 @@ static char *find_piece(const device_copy *t, int64_t index)
     return piece;
 }
 
+// The driver would refuse to copy a tensor that leaves its allocation, and a kernel would fault.
+static bool can_gather(const device_copy *t)
+{
+    return !t->is_output && t->pieces == 1 && t->bytes <= MAX_GATHERED_BYTES &&
+           ((uintptr_t)t->begin | (uintptr_t)t->bytes) % sizeof(cuda_word) == 0 &&
+           gpu_is_one_allocation(t->begin, t->begin + t->bytes - 1);
+}
+
+// Queues the small inputs as one launch, if there are several. Returns them, with bit i for copy i.
+static uint32_t gather_inputs(const staging *s)
+{
+    cuda_gather gather = {.count = 0};
+    uint32_t gathered = 0;
+    for (int i = 0; i < s->gpu_copy_count && gather.count < CUDA_GATHER_RANGES; i++) {
+        const device_copy *t = &s->gpu_copies[i];
+        if (!can_gather(t))
+            continue;
+        gathered |= 1U << i;
+        gather.ranges[gather.count++] = (cuda_gather_range){
+            (const cuda_word *)t->begin, (cuda_word *)address_of_copy(s, t, t->begin),
+            (int32_t)(t->bytes / (int64_t)sizeof(cuda_word))};
+    }
+    return gather.count > 1 && cuda_gather_launch(s->where.device, s->where.stream, &gather)
+               ? gathered
+               : 0;
+}
+
 static bool queue_copies(const staging *s, bool outputs, fault *why)
 {
+    uint32_t gathered = outputs || s->gpu_copy_count < 2 ? 0 : gather_inputs(s);
     for (const device_copy *t = s->gpu_copies; t < s->gpu_copies + s->gpu_copy_count; t++) {
-        for (int64_t i = 0; t->is_output == outputs && i < t->pieces; i++) {
+        if (t->is_output != outputs || gathered >> (t - s->gpu_copies) & 1)
+            continue;
+        for (int64_t i = 0; i < t->pieces; i++) {
             char *original = find_piece(t, i);
             char *copy = address_of_copy(s, t, t->begin) + i * t->bytes;
             if (!(s->via_host ? gpu_upload : gpu_copy)(s->where, outputs ? original : copy,

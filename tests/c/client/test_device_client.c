@@ -65,6 +65,32 @@ static void slices_of_one_buffer_share_a_copy(void **state)
     worker_free(fused);
 }
 
+static void small_inputs_that_are_copied_together_must_lie_in_their_allocations(void **state)
+{
+    (void)state;
+    enum { ROWS = 1028 }; // a little over one thread block's share
+    float values[ROWS];
+    float *tensors[2];
+    for (int i = 0; i < 2; i++) {
+        for (int row = 0; row < ROWS; row++)
+            values[row] = (float)(i * row);
+        tensors[i] = (float *)worker_alloc(sizeof values);
+        upload(tensors[i], values, sizeof values);
+    }
+    float out = NAN;
+    attnd_attention attention = mean_of(column(tensors[1], ROWS, 1), &(float){1}, &out);
+    attention.k = column(tensors[0], ROWS, 1);
+    attnd_attention too_long = attention;
+    too_long.k.shape[0] = too_long.v.shape[0] = 64 * (int64_t)ROWS;
+    if (emu_find()) // a GPU's allocation may be larger than was asked for
+        assert_fails(forward(client, &too_long, NULL), ATTND_INVALID_ARGUMENT,
+                     "outside its allocation");
+    assert_ok(forward(client, &attention, NULL));
+    assert_true(fabsf(out - (ROWS - 1) / 2.0F) < 1e-3);
+    worker_free(tensors[0]);
+    worker_free(tensors[1]);
+}
+
 static void huge_gaps_are_not_copied(void **state)
 {
     (void)state;
@@ -391,6 +417,7 @@ int main(int count, char **arguments)
         WITH_CLIENT(plain_tensors_of_any_layout_never_touch_the_host),
         WITH_CLIENT(pipelined_calls_mix_all_kinds_of_memory),
         WITH_CLIENT(slices_of_one_buffer_share_a_copy),
+        WITH_CLIENT(small_inputs_that_are_copied_together_must_lie_in_their_allocations),
         WITH_CLIENT(huge_gaps_are_not_copied),
         WITH_CLIENT(offsets_and_strides_pass_2_to_the_32),
         WITH_CLIENT(backward_gives_the_bits_that_it_gives_for_host_tensors),

@@ -211,31 +211,36 @@ def check_last_step(outputs, length):
         layer.check(out.cpu(), states_of(text(length)))
 
 
-def fused(q, k, v):
-    return torch.cat([q, k, v], 1).split([2, 1, 1], 1)
+PLACES = {
+    "host": lambda qkv: [x.cpu() for x in qkv],
+    "fused": lambda qkv: torch.cat(qkv, 1).split([2, 1, 1], 1),
+    "apart": lambda qkv: qkv,
+}
 
 
 @needs_emulator
-@pytest.mark.parametrize("where", ["host", "gpu"])
+@pytest.mark.parametrize("where", PLACES)
 def test_a_layer_in_the_daemon_waits_once_and_uploads_no_table(daemon, client, where):
     cache, uploads = ALTERNATING.cache(client, mapped=False), {}
     for length in (SHORT, LONG):
         for step, inputs in decode_steps(cache, length):
             outputs, traces = [], []
             for layer, qkv in enumerate(inputs):
-                given = fused(*qkv) if where == "gpu" else [x.cpu() for x in qkv]
+                given, before = PLACES[where](qkv), emulator.kernel_counts("common_gather").launches
                 with (
                     emulator.tracing(daemon.process.pid) as there,
                     emulator.tracing(os.getpid()) as here,
                 ):
                     outputs.append(step.attend(layer, *given))
+                gathers = emulator.kernel_counts("common_gather").launches - before
+                assert (len(here["copy"]), gathers) == (where == "fused", where == "apart")
                 traces.append((there, here))
             uploads.setdefault(length, []).append([there["upload"] for there, _ in traces])
         check_last_step(outputs, length)
         for there, here in traces:
             assert len(there["wait"]) == 1
             assert len(there["download"]) == (where == "host")
-            assert len(here["wait"]) == len(here["copy"]) == (where == "gpu")
+            assert len(here["wait"]) == (where != "host")
 
     (short_first, short_next), (long_first, long_next) = uploads.values()
     # A group's later layers send the sequences with any q, k and v, and where to append.
