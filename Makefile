@@ -2,8 +2,10 @@
 
 PYTHON ?= python3
 LLVM ?= 14
+VLLM ?= 0.36.0
 VENV := .venv/bin
 NATIVE := client/python/attnd/_native
+IN_PLACE := --progress-bar off --config-settings wheel.cmake=false --config-settings wheel.py-api=py3
 C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
 JOBS ?= $(shell nproc)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
@@ -28,7 +30,7 @@ ANALYSER = $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$
 
 .PHONY: help setup packages llvm demo check test test-c test-python test-emu test-emu-long test-large test-arm64 \
         run-emu-tests fuzz soak cuda-debug gpu-bundle lint format settings-docs \
-        test-install test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
+        test-install test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -53,8 +55,14 @@ build-asan: build-release
 .venv/installed: pyproject.toml | packages
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	$(VENV)/pip install --quiet --upgrade pip
-	$(VENV)/pip install --editable '.[dev]' --progress-bar off \
-		--config-settings wheel.cmake=false --config-settings wheel.py-api=py3
+	$(VENV)/pip install $(IN_PLACE) --editable '.[dev]'
+	@touch $@
+
+# vLLM pins a PyTorch of its own.
+.venv/vllm/installed: pyproject.toml | .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade pip
+	$(@D)/bin/pip install $(IN_PLACE) --editable . vllm==$(VLLM) pytest
 	@touch $@
 
 demo: setup ## Generate text with a pretrained model whose KV cache lives in the daemon
@@ -108,6 +116,9 @@ soak: setup ## Well-behaved clients among unruly ones for 15 minutes; SOAK='--se
 
 test-install: setup ## The README's example after each way of installing, the slow ones too
 	$(PYTEST) -m '' $(call tests,install)
+
+test-vllm: setup .venv/vllm/installed ## The plug-in in vLLM itself, without a GPU; installs 9 GB
+	.venv/vllm/bin/pytest tests/vllm
 
 test-deploy: setup test-prometheus ## Check the Dockerfile, deploy/ and the GitHub workflow with their own tools
 	@scripts/install-deploy-tools

@@ -1,0 +1,36 @@
+"""attnd in vLLM: `--attention-backend ATTND`, and the KV connector `AttndConnector`.
+
+vLLM calls `register` in each of its processes, through the `vllm.general_plugins` entry point.
+The modules that import vLLM are loaded only once they are chosen.
+"""
+
+import importlib.metadata
+import warnings
+
+import attnd
+
+NAME = "ATTND"
+TESTED_VERSION = "0.36"  # vLLM's interfaces change with each minor release
+
+
+def check_version() -> None:
+    found = importlib.metadata.version("vllm")
+    if found.split(".")[:2] != TESTED_VERSION.split("."):
+        raise attnd.Unsupported(
+            f"attnd {attnd.__version__} works with vLLM {TESTED_VERSION}, and this is {found}; "
+            f"run `pip install 'vllm=={TESTED_VERSION}.*'`"
+        )
+
+
+def register() -> None:
+    """Adds to vLLM's choices, and changes nothing for an engine that makes none of them."""
+    try:
+        check_version()
+    except attnd.Unsupported as error:
+        warnings.warn(f"--attention-backend {NAME} is not available: {error}", stacklevel=1)
+        return
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if NAME not in AttentionBackendEnum.__members__:
+        register_backend(NAME, "attnd.vllm._backend.Backend")
+        register_backend(AttentionBackendEnum.CPU_ATTN, "attnd.vllm._cpu_choice.Backend")
