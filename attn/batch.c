@@ -2,8 +2,7 @@
 
 #include <stddef.h>
 
-// The most that add_padding adds: queries and keys, before the first offset and after the last.
-#define PADDING_SEQUENCES 4
+#include "attn/offsets.h"
 
 void attn_batch_free(attn_batch *batch)
 {
@@ -86,22 +85,24 @@ static attn_rows heads_of(const attn_tensor *tensor, int64_t index)
                   : (attn_rows){0};
 }
 
-// `full` is the [batch, heads, queries, keys] that a mask must cover; the sequences may raise it.
-static bool finish(attn_batch *batch, const attn_call *call, int64_t full[4], fault *why)
+// `full` is the [batch, heads, queries, keys] that a mask must cover. The batch's sequences raise
+// it, unless the batch is one that stands for the `whole` of its tensors.
+static bool finish(attn_batch *batch, const attn_call *call, int64_t full[4], bool whole,
+                   fault *why)
 {
     batch->bias_dtype = call->bias ? call->bias->dtype : ATTN_F32;
     batch->sinks_dtype = call->sinks ? call->sinks->dtype : ATTN_F32;
     if (!call->mask && !call->bias && !call->slopes && !call->sinks)
         return true;
 
-    for (int64_t i = 0; i < full[0]; i++) {
+    for (int64_t i = 0; i < full[0] && !whole; i++) {
         full[2] = max64(full[2], batch->sequences[i].queries);
         full[3] = max64(full[3], batch->sequences[i].keys);
     }
     if (!attn_check_score_inputs(call, full, why))
         return false;
 
-    for (int64_t i = 0; i < full[0]; i++) {
+    for (int64_t i = 0; i < min64(full[0], batch->count); i++) {
         batch->sequences[i].mask = scores_of(call->mask, i);
         batch->sequences[i].bias = scores_of(call->bias, i);
         batch->sequences[i].slopes = heads_of(call->slopes, i);
@@ -119,7 +120,14 @@ static bool finish(attn_batch *batch, const attn_call *call, int64_t full[4], fa
 
 bool attn_batch_finish(attn_batch *batch, const attn_call *call, int64_t count, fault *why)
 {
-    return finish(batch, call, (int64_t[4]){count, batch->heads}, why);
+    return finish(batch, call, (int64_t[4]){count, batch->heads}, /*whole=*/false, why);
+}
+
+static bool check_count(int64_t sequences, fault *why)
+{
+    return sequences <= ATTN_MAX_SEQUENCES ||
+           INVALID(why, "the batch has %ld sequences; the most is %ld", sequences,
+                   ATTN_MAX_SEQUENCES);
 }
 
 bool attn_batch_begin(attn_batch *batch, const attn_call *call, int64_t sequences, fault *why)
@@ -135,10 +143,9 @@ bool attn_batch_begin(attn_batch *batch, const attn_call *call, int64_t sequence
         batch->gpu = tensors[role]->gpu;
     }
 
-    if (sequences > ATTN_MAX_SEQUENCES)
-        return INVALID(why, "the batch has %ld sequences; the most is %ld", sequences,
-                       ATTN_MAX_SEQUENCES);
-    int64_t bytes = (sequences + PADDING_SEQUENCES) * (int64_t)sizeof *batch->sequences;
+    if (!check_count(sequences, why))
+        return false;
+    int64_t bytes = (sequences + ATTN_PADDING_SEQUENCES) * (int64_t)sizeof *batch->sequences;
     batch->sequences = block_cache_alloc_dirty(call->block_cache, bytes, "a batch", why);
     return batch->sequences != NULL;
 }
@@ -174,16 +181,28 @@ static bool check_offsets(attn_offsets offsets, const char *name, const attn_ten
 {
     for (int64_t i = 0; i < offsets.count; i++) {
         int64_t offset = offsets.at[i];
-        if (offset < 0)
+        int64_t previous = i > 0 ? offsets.at[i - 1] : 0;
+        switch (attn_check_offset(offset, previous, i == offsets.count - 1, tensor->shape[0])) {
+        case ATTN_OFFSET_NEGATIVE:
             return INVALID(why, "%s[%ld] is %ld; offsets must not be negative", name, i, offset);
-        if (i > 0 && offset < offsets.at[i - 1])
+        case ATTN_OFFSET_DECREASES:
             return INVALID(why, "%s[%ld] is %ld, after %ld; offsets must not decrease", name, i,
-                           offset, offsets.at[i - 1]);
+                           offset, previous);
+        case ATTN_OFFSET_PAST_ROWS:
+            return INVALID(why, "%s[%ld] is %ld, but %s has only %ld rows", name, i, offset,
+                           tensor->name, tensor->shape[0]);
+        case ATTN_OFFSET_OK:
+            break;
+        }
     }
-    int64_t last = offsets.count - 1;
-    return last < 0 || offsets.at[last] <= tensor->shape[0] ||
-           INVALID(why, "%s[%ld] is %ld, but %s has only %ld rows", name, last, offsets.at[last],
-                   tensor->name, tensor->shape[0]);
+    return true;
+}
+
+static bool check_call(attn_batch *batch, const attn_call *call, int rank, fault *why)
+{
+    return attn_check_rank(call->q, "q", rank, why) &&
+           attn_check_keys(&batch->kv, call, rank, why) &&
+           attn_check_queries(batch, call, rank, why);
 }
 
 bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
@@ -194,10 +213,7 @@ bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets
         return INVALID(why, "cu_seqlens_q has %ld entries and cu_seqlens_k %ld; they must be equal",
                        cu_q.count, cu_k.count);
     int rank = cu_q.count ? ATTN_PACKED : ATTN_DENSE;
-    if (!attn_check_rank(call->q, "q", rank, why) ||
-        !attn_check_keys(&batch->kv, call, rank, why) ||
-        !attn_check_queries(batch, call, rank, why) ||
-        !check_offsets(cu_q, "cu_seqlens_q", call->q, why) ||
+    if (!check_call(batch, call, rank, why) || !check_offsets(cu_q, "cu_seqlens_q", call->q, why) ||
         !check_offsets(cu_k, "cu_seqlens_k", call->k, why))
         return false;
 
@@ -217,7 +233,23 @@ bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets
         full[2] = call->q->shape[1];
         full[3] = call->k->shape[1];
     }
-    return finish(batch, call, full, why);
+    return finish(batch, call, full, /*whole=*/false, why);
+}
+
+static bool add_whole(attn_batch *batch, const attn_call *call, int64_t sequences, int64_t keys,
+                      fault *why)
+{
+    if (!check_count(sequences, why) || !attn_batch_begin(batch, call, 1, why))
+        return false;
+    attn_batch_add(batch, call, (attn_extent){0, call->q->shape[0]}, (attn_extent){0, keys});
+    return finish(batch, call, (int64_t[4]){sequences, batch->heads}, /*whole=*/true, why);
+}
+
+bool attn_batch_from_whole(attn_batch *batch, const attn_call *call, int64_t sequences, fault *why)
+{
+    *batch = (attn_batch){0};
+    return check_call(batch, call, ATTN_PACKED, why) &&
+           add_whole(batch, call, sequences, call->k->shape[0], why);
 }
 
 // Only the pages that hold keys are looked at: callers pad their tables with anything.
@@ -257,15 +289,13 @@ static bool copy_page_table(attn_batch *batch, const attn_call *call, attn_offse
     return batch->caller_pages.ids != NULL;
 }
 
-static bool check_paged_call(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
-                             fault *why)
+static bool check_paged_call(attn_batch *batch, const attn_call *call, bool packed, fault *why)
 {
     *batch = (attn_batch){0};
     if (call->saved)
         return FAIL(why, FAULT_UNSUPPORTED, "paged keys have no backward pass to save for");
     if (!attn_check_keys(&batch->kv, call, ATTN_DENSE, why) ||
-        !attn_check_queries(batch, call, cu_q.count ? ATTN_PACKED : ATTN_DENSE, why) ||
-        !check_offsets(cu_q, "cu_seqlens_q", call->q, why))
+        !attn_check_queries(batch, call, packed ? ATTN_PACKED : ATTN_DENSE, why))
         return false;
     batch->caller_pages.size = call->k->shape[1];
     batch->caller_pages.k_stride = stride_bytes(call->k, 0);
@@ -273,15 +303,18 @@ static bool check_paged_call(attn_batch *batch, const attn_call *call, attn_offs
     return true;
 }
 
-bool attn_batch_from_full_pages(attn_batch *batch, const attn_call *call, int64_t width, fault *why)
+bool attn_batch_from_full_pages(attn_batch *batch, const attn_call *call, int64_t offsets,
+                                int64_t width, fault *why)
 {
     int64_t slots = 0;
-    if (!check_paged_call(batch, call, (attn_offsets){0}, why))
+    if (!check_paged_call(batch, call, offsets > 0, why))
         return false;
     if (width < 0 || !add_product(&slots, width, call->k->shape[1]) || slots > ATTN_MAX_TOKENS)
         return INVALID(why,
                        "the page table has %ld pages of %ld for a sequence; the most is %ld slots",
                        width, call->k->shape[1], ATTN_MAX_TOKENS);
+    if (offsets > 0)
+        return add_whole(batch, call, offsets - 1, slots, why);
     int64_t count = call->q->shape[0];
     if (!attn_batch_begin(batch, call, count, why))
         return false;
@@ -294,7 +327,8 @@ bool attn_batch_from_full_pages(attn_batch *batch, const attn_call *call, int64_
 bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
                            const attn_key_pages *pages, fault *why)
 {
-    if (!check_paged_call(batch, call, cu_q, why))
+    if (!check_paged_call(batch, call, cu_q.count > 0, why) ||
+        !check_offsets(cu_q, "cu_seqlens_q", call->q, why))
         return false;
 
     int64_t count = sequences_in(call->q, cu_q);

@@ -15,6 +15,10 @@ typedef struct {
 bool attn_batch_from_call(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
                           attn_offsets cu_k, fault *why);
 
+// For a packed call of this many sequences, whose offsets only a GPU can read. The batch has one
+// sequence, which is the whole of each tensor, with sequence 0's mask, bias and slopes.
+bool attn_batch_from_whole(attn_batch *batch, const attn_call *call, int64_t sequences, fault *why);
+
 // Pages that the caller manages: k and v are [pages, page size, kv_heads, dim]. The slots of the
 // pages in row i of the table, laid end to end, hold sequence i's keys from begins[i] to ends[i].
 typedef struct {
@@ -26,10 +30,10 @@ typedef struct {
 bool attn_batch_from_pages(attn_batch *batch, const attn_call *call, attn_offsets cu_q,
                            const attn_key_pages *pages, fault *why);
 
-// A dense forward batch over such pages, for a table of `width` that only a GPU can read. Every
-// sequence has all its slots, and no page ids.
-bool attn_batch_from_full_pages(attn_batch *batch, const attn_call *call, int64_t width,
-                                fault *why);
+// A forward batch over such pages, for a table of `width` that only a GPU can read. Every sequence
+// has all its slots, and no page ids. If q is packed, with `offsets`, it is whole as above.
+bool attn_batch_from_full_pages(attn_batch *batch, const attn_call *call, int64_t offsets,
+                                int64_t width, fault *why);
 
 // ---- The pieces of those, which cache/step_view.h uses too ----
 

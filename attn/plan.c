@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "attn/cost.h"
+#include "attn/tile.h"
 
 // A tile with more splits than this is left whole. Only broadcast keys can be so many.
 #define MAX_SPLITS 65536
@@ -15,16 +16,17 @@ static double cost_of(attn_span rows, attn_span keys)
            (double)(attn_span_length(keys) + ATTN_FETCH_COST);
 }
 
+static attn_work_item item_of(const attn_sequence *sequence, attn_tile tile)
+{
+    return (attn_work_item){sequence, tile.rows, tile.keys, cost_of(tile.rows, tile.keys),
+                            .splits = 1};
+}
+
 // The tile of up to `size` rows from `first` on, as a single item.
 static attn_work_item tile_at(const attn_batch *batch, const attn_sequence *sequence, int64_t first,
                               int64_t size)
 {
-    int64_t group = attn_group_size(batch);
-    attn_span rows = {first, min64(first + size, sequence->queries * group)};
-    attn_span keys = attn_visible_key_range(
-        batch, sequence, (attn_span){rows.begin / group, ceil_div(rows.end, group)});
-    return (attn_work_item){
-        .sequence = sequence, .rows = rows, .keys = keys, .cost = cost_of(rows, keys), .splits = 1};
+    return item_of(sequence, attn_row_tile(batch, sequence, first, size));
 }
 
 static double batch_cost(const attn_batch *batch, int64_t tile_rows)
@@ -204,19 +206,23 @@ static int64_t set_sequence_costs(attn_plan *plan)
     return max_tiles;
 }
 
+int64_t attn_band_heads(int64_t kv_heads, int64_t band_blocks, int64_t tiles)
+{
+    int64_t heads = tiles < 2 ? kv_heads : min64(ceil_div(band_blocks, tiles), kv_heads);
+    while (kv_heads % heads)
+        heads++;
+    return heads;
+}
+
 // On entry the items are in the order of their sequences.
 static void sort_in_bands(attn_plan *plan, int64_t kv_heads, int64_t band_blocks)
 {
     int64_t max_tiles = band_blocks ? set_sequence_costs(plan) : 0;
-    plan->band_heads = kv_heads;
+    plan->band_heads = attn_band_heads(kv_heads, band_blocks, max_tiles);
     if (max_tiles < 2) {
         sort(plan->items, plan->count, heaviest_first);
         return;
     }
-    plan->band_heads = min64(ceil_div(band_blocks, max_tiles), kv_heads);
-    while (kv_heads % plan->band_heads)
-        plan->band_heads++;
-
     sort(plan->items, plan->count, heaviest_sequence_first);
     int64_t min_items = ceil_div(band_blocks, plan->band_heads);
     for (int64_t first = 0, end; first < plan->count; first = end) {
@@ -341,7 +347,6 @@ bool attn_plan_build_key_tiles(attn_plan *plan, const attn_batch *batch,
                                const attn_key_tiling *tiling, attn_plan_cursor *next, fault *why)
 {
     begin_plan(plan, 0);
-    int64_t group = attn_group_size(batch);
     while (next->sequence < batch->count && plan->count < tiling->max_tiles) {
         const attn_sequence *sequence = &batch->sequences[next->sequence];
         attn_span range =
@@ -350,14 +355,9 @@ bool attn_plan_build_key_tiles(attn_plan *plan, const attn_batch *batch,
             range = (attn_span){0};
         int64_t first = max64(next->row, range.begin);
         attn_span keys = {first, min64(first + tiling->tile_keys, range.end)};
-        if (keys.begin < keys.end) {
-            attn_span queries = attn_visible_query_range(batch, sequence, keys);
-            attn_span rows = {queries.begin * group, queries.end * group};
-            if (!add_item(plan,
-                          (attn_work_item){sequence, rows, keys, cost_of(rows, keys), .splits = 1},
-                          why))
-                return false;
-        }
+        if (keys.begin < keys.end &&
+            !add_item(plan, item_of(sequence, attn_key_tile(batch, sequence, keys)), why))
+            return false;
         next->row = keys.end;
         if (keys.end == range.end)
             *next = (attn_plan_cursor){next->sequence + 1};

@@ -83,6 +83,9 @@ typedef struct {
     int64_t band_blocks; // the minimum of (item, KV head) pairs in a band
 } attn_item_order;
 
+// The KV heads in a band, if a sequence has this many tiles.
+int64_t attn_band_heads(int64_t kv_heads, int64_t band_blocks, int64_t tiles);
+
 // Forward on a GPU. Tiles have one size, and whether a tile is split depends on its sequence alone.
 // So the results are batch-invariant even where splitting changes the bits.
 typedef struct {

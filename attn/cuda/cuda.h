@@ -98,7 +98,7 @@ typedef struct {
     void *(*allocate)(size_t bytes, int device, void *stream);
     void (*release)(void *memory, int device, void *stream);
     const uint64_t *seed;           // NULL, or dropout's seed in device memory
-    const cuda_device_pages *pages; // NULL, or the batch's real lengths and page table
+    const cuda_device_pages *pages; // NULL, or the batch's real offsets, lengths and pages
     struct cuda_resident *resident; // NULL, or where a step's page tables stay on the GPU
     const attn_cancel_token *cancel;
     bool wait;

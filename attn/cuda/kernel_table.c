@@ -133,8 +133,9 @@ bool cuda_kernel_table_load(cuda_kernel_table *table, unsigned families, CUstrea
            (!has_wgmma || load(&write, "hopper_write")) &&
            find(&write, "short_write", &table->short_write) &&
            find(&write, "long_write", &table->long_write) && load(&plan, "plan") &&
-           find(&plan, "pages", &table->plan_pages) && load(&search, "nan_search") &&
-           find(&search, "search", &table->nan_search) &&
+           find(&plan, "call", &table->plan_call) &&
+           (!has_wgmma || (load(&plan, "plan_tma") && find(&plan, "tma", &table->plan_tma))) &&
+           load(&search, "nan_search") && find(&search, "search", &table->nan_search) &&
            (!(families >> CUDA_GENERAL & 1) ||
             (load(&general, "general") && find_main_kernels(&general, &table->general) &&
              find_auxiliary_kernels(&general, &table->general))) &&

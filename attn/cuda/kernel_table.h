@@ -30,7 +30,7 @@ typedef struct {
 
 #define CUDA_HEAD_CLASSES 3
 #define CUDA_MAX_MMA_DIMS 256
-#define CUDA_MAX_MODULES (6 + 2 * 2 * CUDA_HEAD_CLASSES)
+#define CUDA_MAX_MODULES (7 + 2 * 2 * CUDA_HEAD_CLASSES)
 
 // The largest head size in a class: 64, 128 or 256. Smaller heads are padded to it.
 static inline int cuda_head_class_dims(int head_class)
@@ -42,7 +42,7 @@ static inline int cuda_head_class_dims(int head_class)
 typedef struct {
     unsigned families;
     cuda_kernel copy, quantise, visible_keys, merge_splits, merge_shards, sum, sinks, nan_search;
-    cuda_kernel short_write, long_write, plan_pages;
+    cuda_kernel short_write, long_write, plan_call, plan_tma;
     cuda_kernel_set general;
     cuda_kernel_set mma[2][CUDA_HEAD_CLASSES][2][2]; // [is bf16][head class][is 8-bit][is masked]
     cuda_kernel_set wgmma[2][CUDA_HEAD_CLASSES];

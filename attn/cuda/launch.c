@@ -33,6 +33,7 @@ typedef struct {
     attn_item_order order;
     cuda_params params;
     fault *why;
+    cuda_device_plan *device_plan; // or NULL, and the host plans the batch
 } launch_context;
 
 typedef enum { ALL_ITEMS, FORWARD_TILES, DECODE_TILES, TILES_TO_MERGE } item_filter;
@@ -196,6 +197,20 @@ static uint32_t tasks_per_cta(const attn_plan *plan)
     return (uint32_t)ceil(SCORES_PER_CTA / heaviest);
 }
 
+// Launches a kernel over `count` items. Only a persistent one has `counters`.
+static bool launch_items(launch_context *ctx, const cuda_kernel *kernel, const cuda_work *items,
+                         int64_t count, int64_t subtasks, uint32_t *counters)
+{
+    cuda_params *params = &ctx->params;
+    params->items = items;
+    params->item_count = cuda_divisor_of(count);
+    params->subtasks = cuda_divisor_of(subtasks);
+    int64_t tasks = count * ctx->batch->kv.heads * subtasks;
+    return counters ? cuda_stream_launch_persistent(ctx->stream, kernel, params, tasks, counters,
+                                                    ctx->why)
+                    : cuda_stream_launch(ctx->stream, kernel, params, tasks, ctx->why);
+}
+
 // Launches the kernels in order, over the launcher's plan. A wgmma kernel must be the only one.
 static bool launch_plan(launch_context *ctx, kernel_launch *launches, int64_t count,
                         bool keys_stationary)
@@ -220,18 +235,39 @@ static bool launch_plan(launch_context *ctx, kernel_launch *launches, int64_t co
     params->cascade_rows = (const cuda_cascade_row *)lists[CASCADE_ROWS];
     params->band_heads = cuda_divisor_of(launcher->plan.band_heads);
     params->tasks_per_cta = persistent ? tasks_per_cta(&launcher->plan) : 0;
-    for (const kernel_launch *launch = launches; launch < launches + count; launch++) {
-        params->items = (const cuda_work *)lists[ITEMS] + launch->items.begin;
-        params->item_count = cuda_divisor_of(attn_span_length(launch->items));
-        params->subtasks = cuda_divisor_of(launch->subtasks);
-        if (!(persistent ? cuda_stream_launch_persistent(ctx->stream, launch->kernel, params,
-                                                         task_count(ctx, launch),
-                                                         (uint32_t *)lists[COUNTERS], ctx->why)
-                         : cuda_stream_launch(ctx->stream, launch->kernel, params,
-                                              task_count(ctx, launch), ctx->why)))
+    for (const kernel_launch *launch = launches; launch < launches + count; launch++)
+        if (!launch_items(ctx, launch->kernel,
+                          (const cuda_work *)lists[ITEMS] + launch->items.begin,
+                          attn_span_length(launch->items), launch->subtasks,
+                          persistent ? (uint32_t *)lists[COUNTERS] : NULL))
             return false;
-    }
     return cuda_stream_pause_timing(ctx->stream, ctx->why);
+}
+
+// A plan on the GPU writes all its lists at once. So a launch waits for launch_device_plan.
+static bool defer(launch_context *ctx, const kernel_launch *launch, cuda_item_list list)
+{
+    list.by_head = launch->use == CUDA_TMA_DKV && launch->kernel->launch.wgmma_block;
+    cuda_device_plan_add(
+        ctx->device_plan, list,
+        (cuda_list_launch){launch->kernel, launch->subtasks, launch->use, ctx->order.band_blocks});
+    return true;
+}
+
+static bool launch_device_plan(launch_context *ctx)
+{
+    cuda_device_plan *plan = ctx->device_plan;
+    bool ok = cuda_device_plan_launch(plan, &ctx->params, ctx->why);
+    for (int i = 0; i < plan->count && ok; i++) {
+        const cuda_list_launch *launch = &plan->launches[i];
+        const cuda_item_list *list = &plan->params.lists[i];
+        ctx->params.tma = launch->tma;
+        ctx->params.band_heads = cuda_divisor_of(launch->band_heads);
+        ctx->params.tasks_per_cta = (uint32_t)ceil(SCORES_PER_CTA / launch->tile_cost);
+        ok = launch_items(ctx, launch->kernel, list->items, list->count, launch->subtasks,
+                          launch->task_counter);
+    }
+    return ok;
 }
 
 void cuda_launcher_free(cuda_launcher *launcher)
@@ -269,6 +305,8 @@ static bool check_cancel_between_plans(const launch_context *ctx, attn_plan_curs
 
 static bool launch_row_tiles(launch_context *ctx, kernel_launch launch, int64_t tile)
 {
+    if (ctx->device_plan)
+        return defer(ctx, &launch, (cuda_item_list){CUDA_ROW_TILES, tile});
     attn_tiling tiling = {tile, .order = ctx->order};
     return attn_plan_build_row_tiles(&ctx->launcher->plan, ctx->batch, &tiling,
                                      &(attn_plan_cursor){0}, ctx->why) &&
@@ -277,6 +315,9 @@ static bool launch_row_tiles(launch_context *ctx, kernel_launch launch, int64_t 
 
 static bool launch_key_tiles(launch_context *ctx, kernel_launch launch, int64_t tile, bool all)
 {
+    if (ctx->device_plan)
+        return defer(ctx, &launch,
+                     (cuda_item_list){all ? CUDA_KEY_TILES : CUDA_VISIBLE_KEY_TILES, tile});
     attn_key_tiling tiling = {tile, KEY_TILES, all, ctx->order};
     for (attn_plan_cursor next = {0}; next.sequence < ctx->batch->count;)
         if (!attn_plan_build_key_tiles(&ctx->launcher->plan, ctx->batch, &tiling, &next,
@@ -322,9 +363,18 @@ static bool launch_forward(launch_context *ctx)
                           .split_rows = ctx->launcher->invariant ? INT64_MAX : CUDA_SPLIT_ROWS,
                           .max_partials = PARTIAL_RESULT_BYTES / partial_bytes,
                           .order = ctx->order};
-    if (ctx->staging->planned_on_device)
-        return cuda_launch_device_plan(ctx->stream, ctx->launcher->table, ctx->kernels, &tiling,
-                                       ctx->params, ctx->why);
+    kernel_launch launches[] = {{&ctx->kernels->forward, FORWARD_TILES, 1},
+                                {&ctx->kernels->decode, DECODE_TILES, 1},
+                                {&ctx->launcher->table->merge_splits, TILES_TO_MERGE}};
+    if (ctx->device_plan) {
+        static const cuda_tile_kind kinds[] = {CUDA_ROW_TILES, CUDA_DECODE_TILES,
+                                               CUDA_TILES_TO_MERGE};
+        for (int i = 0; i < COUNT_OF(launches); i++)
+            defer(ctx, &launches[i],
+                  (cuda_item_list){kinds[i], tiling.tile_rows, ctx->kernels->decode.launch.tile,
+                                   tiling.split_rows});
+        return true;
+    }
     tiling.cascade_rows = can_cascade(ctx) ? tiling.tile_rows : 0;
     for (attn_plan_cursor next = {0}; next.sequence < ctx->batch->count;) {
         if (!attn_plan_build_row_tiles(plan, ctx->batch, &tiling, &next, ctx->why) ||
@@ -333,10 +383,7 @@ static bool launch_forward(launch_context *ctx)
                                  ctx->why))
             return false;
         ctx->params.partials = ctx->stream->partials.memory;
-        kernel_launch launches[] = {
-            {&ctx->kernels->forward, FORWARD_TILES, 1},
-            {&ctx->kernels->decode, DECODE_TILES, 1},
-            {&ctx->launcher->table->merge_splits, TILES_TO_MERGE, max_split_rows(plan)}};
+        launches[COUNT_OF(launches) - 1].subtasks = max_split_rows(plan);
         if (!launch_plan(ctx, launches, COUNT_OF(launches), /*keys_stationary=*/false) ||
             !check_cancel_between_plans(ctx, next))
             return false;
@@ -407,8 +454,8 @@ static bool launch_family(launch_context *ctx, cuda_family family, cuda_operatio
 {
     cuda_launcher *launcher = ctx->launcher;
     const attn_batch *batch = ctx->batch;
-    bool any = false;
-    for (int64_t i = 0; i < batch->count; i++) {
+    bool any = ctx->device_plan && cuda_device_plan_select(ctx->device_plan, family);
+    for (int64_t i = 0; i < batch->count && !ctx->device_plan; i++) {
         launcher->skipped[i] =
             cuda_select_family(launcher->table->families, batch, &batch->sequences[i]) != family;
         any |= !launcher->skipped[i];
@@ -457,13 +504,19 @@ static bool launch_attention(cuda_launcher *launcher, cuda_stream *stream,
     if (!CUDA_GROW(launcher->skipped, launcher->skipped_capacity, batch->count + 1, "a plan", why))
         return false;
 
+    cuda_device_plan device_plan;
+    if (staging->device_pages)
+        cuda_device_plan_init(ctx.device_plan = &device_plan, stream, table, staging);
+
     bool ok = !may_hide_keys ||
               launch_key_tiles(&ctx, (kernel_launch){&table->visible_keys, ALL_ITEMS, 1},
                                table->visible_keys.launch.tile, false);
     for (cuda_family family = 0; family < CUDA_FAMILIES && ok; family++)
         ok = launch_family(&ctx, family, operation, needs_masked);
+    ok = ok && (!ctx.device_plan || launch_device_plan(&ctx));
     launcher->launched = ctx.params;
-    return ok && (operation == CUDA_FORWARD || launch_bias_and_sink_gradients(&ctx));
+    return ok && (operation == CUDA_FORWARD || launch_bias_and_sink_gradients(&ctx)) &&
+           (!ctx.device_plan || cuda_device_plan_finish(ctx.device_plan, why));
 }
 
 // ---- Copies ----

@@ -20,8 +20,8 @@ typedef struct {
 
 typedef struct {
     device_words initial;
-    cuda_nan_mailbox mailboxes[2]; // [is backward]
-    _Atomic uint64_t refusal;      // a cuda_refusal
+    cuda_nan_mailbox mailboxes[2];                      // [is backward]
+    _Alignas(cuda_refusal) _Atomic uint64_t refusal[2]; // a cuda_refusal
 } mapped_words;
 
 struct cuda_local {
@@ -154,11 +154,14 @@ bool cuda_local_take_report(cuda_local *local, attn_nan_report *report)
 
 bool cuda_local_check_no_refusal(cuda_local *local, fault *why)
 {
-    _Atomic uint64_t *word = &local->words->refusal;
-    uint64_t found = atomic_load(word) ? atomic_exchange(word, 0) : 0;
+    _Atomic uint64_t *words = local->words->refusal;
+    uint64_t found[2] = {0, words[1]};
+    do // another refusal may replace this one meanwhile
+        found[0] = words[0];
+    while (found[1] && !atomic_compare_exchange_weak(&words[1], &found[1], 0));
     cuda_refusal refusal;
-    memcpy(&refusal, &found, sizeof refusal);
-    return !found || cuda_explain_refusal(refusal, local->backend->device, why);
+    memcpy(&refusal, found, sizeof refusal);
+    return !found[1] || cuda_explain_refusal(refusal, local->backend->device, why);
 }
 
 static bool enqueue_search(const cuda_local *local, cuda_stream *stream,
@@ -186,13 +189,13 @@ static bool enqueue(const cuda_local *local, const attn_batch *batch, cuda_opera
         .pool = gpu->page_pool, // which is free in a worker, and keeps some memory for reuse
         .signals = &local->device->signals,
         .any_non_finite_on_device = &local->device->any_non_finite,
-        .refusal_on_device = (cuda_refusal *)&local->words_on_device->refusal,
+        .refusal_on_device = (cuda_refusal *)local->words_on_device->refusal,
         .cancel = caller->cancel};
     cuda_inline_upload upload;
     cuda_inline_upload_init(&upload, launcher.table, caller->stream);
     cuda_stream stream = {&group, caller->stream, .caller = caller, .inline_upload = &upload};
     bool searches = caller->wants_report && operation != CUDA_APPEND;
-    cuda_staging staging = {.planned_on_device = caller->pages != NULL,
+    cuda_staging staging = {.device_pages = caller->pages,
                             .resident = caller->resident,
                             .signals = searches ? &group.signals : NULL};
 
@@ -255,24 +258,6 @@ static bool run_and_wait(cuda_local *local, attn_batch batch, attn_passes passes
 
 // ---- Either ----
 
-// What keeps the GPU from planning this batch, or NULL.
-static const char *device_plan_obstacle(const cuda_local *local, const attn_batch *batch,
-                                        bool waits)
-{
-    const attn_sequence *full = batch->sequences;
-    if (waits)
-        return "a call that waits, or has tensors on the host";
-    if (batch->count == 0 || full->queries == 0 || full->keys == 0)
-        return "empty tensors";
-    if (full->mask.data || full->bias.data)
-        return "a mask or a bias";
-    if (full->keys > CUDA_WGMMA_MAX_LENGTH) // past that, a sequence's length decides its family
-        return "a page table of over 2^24 slots";
-    if (cuda_select_family(local->pipeline->launcher.table->families, batch, full) == CUDA_WGMMA)
-        return "the wgmma kernels, whose TMA descriptors the host builds";
-    return NULL;
-}
-
 static bool run(cuda_local *local, const attn_batch *batch, attn_passes passes,
                 const cuda_caller *caller, attn_nan_report *report, fault *why)
 {
@@ -282,9 +267,8 @@ static bool run(cuda_local *local, const attn_batch *batch, attn_passes passes,
                                                  : CUDA_FORWARD;
     report->tensor = NULL;
     bool waits = caller->wait || has_host_tensors(batch, operation);
-    const char *obstacle = caller->pages ? device_plan_obstacle(local, batch, waits) : NULL;
-    if (obstacle)
-        return FAIL(why, FAULT_UNSUPPORTED, "a plan on the GPU does not work with %s", obstacle);
+    if (caller->pages && !cuda_device_plan_supports(batch, caller->pages, waits, why))
+        return false;
     // A late report says "an earlier call", so it must not be about this one.
     bool may_be_late = waits || has_mail(local, false) || has_mail(local, true);
     bool ok = waits ? run_and_wait(local, *batch, passes, caller, report, why)

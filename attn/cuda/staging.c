@@ -336,7 +336,7 @@ static bool stage_pages(const stager *st)
     cuda_staging *staging = st->staging;
     if (st->batch->page_size)
         start_from_page_0(staging);
-    if (staging->planned_on_device)
+    if (staging->device_pages)
         return true;
     const cuda_page_ids *ids = &staging->ids;
     staging->page_ids_on_device = ids->device;
@@ -363,7 +363,7 @@ static void add_workspace(const stager *st)
     const attn_batch *batch = st->batch;
     for (int64_t i = 0; i < batch->count; i++) {
         cuda_sequence *s = &st->staging->sequences[i];
-        attn_span keys = attn_all_visible_keys(batch, &s->base);
+        attn_span keys = cuda_keys_in_use(st->staging, &s->base);
         int64_t count = attn_span_length(keys);
         if (s->base.mask.data || s->base.bias.data)
             s->key_visible = (attn_rows){
@@ -459,6 +459,17 @@ static bool stage_new_keys(stager st)
     return true;
 }
 
+// The plan kernel cuts a packed batch's sequences from the whole, so those only need their room.
+static bool stage_sequences(const stager *st)
+{
+    const cuda_device_pages *pages = st->staging->device_pages;
+    bool is_whole = pages && pages->offsets.count;
+    int64_t count = is_whole ? cuda_planned_sequences(pages, 0) : st->batch->count;
+    int64_t bytes = count * (int64_t)sizeof(cuda_sequence);
+    void *staged = allocate_staged(st, bytes, 1);
+    return is_whole || add_copy(st, cuda_flat_copy(st->staging->sequences, staged, bytes));
+}
+
 static bool stage_signals(const stager *st)
 {
     static const cuda_signals cleared = {CUDA_RUN, CUDA_ALL_FINITE};
@@ -481,9 +492,7 @@ bool cuda_stage_for_device(cuda_staging *staging, const attn_batch *batch, cuda_
     if (operation == CUDA_APPEND)
         return stage_new_keys(st);
 
-    int64_t bytes = batch->count * (int64_t)sizeof *staging->sequences;
-    if (!add_copy(&st, cuda_flat_copy(staging->sequences, allocate_staged(&st, bytes, 1), bytes)) ||
-        !stage_signals(&st) || (appends && !stage_new_keys(st)) ||
+    if (!stage_sequences(&st) || !stage_signals(&st) || (appends && !stage_new_keys(st)) ||
         (reads_pages(batch, operation) && !(on_host & CUDA_KEY_ROLES) && !stage_pages(&st)) ||
         !stage_roles(&st, cuda_inputs_of(batch, operation) & on_host))
         return false;

@@ -9,6 +9,7 @@
 // module only lists the copies, and never calls the driver.
 #pragma once
 
+#include "attn/cuda/device_pages.h"
 #include "attn/cuda/page_ids.h"
 
 typedef enum {
@@ -55,8 +56,9 @@ typedef struct {
     cuda_copy_list inputs, outputs; // in the buffer's order
     cuda_copy_list device_copies;   // to run after the upload and before the kernels
     int64_t bytes;
-    bool aligned;           // see cuda_params
-    bool planned_on_device; // set by its owner; then the page table is not staged
+    bool aligned; // see cuda_params
+    // Its owner sets this if the GPU plans the batch. Then the page table is not staged.
+    const cuda_device_pages *device_pages;
     // Optional, and set by its owner. The batch then has signals of its own, which every upload
     // clears, and this receives their address.
     cuda_signals **signals;
@@ -67,6 +69,13 @@ typedef struct {
     const int64_t *page_ids_on_device;
     int64_t sequence_capacity, new_key_capacity;
 } cuda_staging;
+
+// A sequence's visible keys. If the GPU plans the batch, the host cannot rule out any.
+static inline attn_span cuda_keys_in_use(const cuda_staging *staging, const attn_sequence *sequence)
+{
+    return staging->device_pages ? (attn_span){0, sequence->keys}
+                                 : attn_all_visible_keys(&staging->batch, sequence);
+}
 
 // Stages for the kernels, in device memory at `base`. If staging->bytes turns out larger than that
 // buffer, grow it and call again.

@@ -68,11 +68,14 @@ static tensor tensor_of(const attn_rows *rows, int64_t dims, axis heads, attn_sp
 
 // A box has `box_heads` heads of each of its queries. A group size that does not divide the tile is
 // not counted as a slow path, since those rows are loaded once for all the keys.
-static cuda_tma_range describe_q_and_d_out(cuda_tensor_map maps[2], const attn_batch *batch,
+static cuda_tma_range describe_q_and_d_out(cuda_tensor_map maps[2], const cuda_staging *staging,
                                            const attn_sequence *s, int64_t box_rows,
                                            int64_t box_heads, bool with_d_out, unsigned *slow_paths)
 {
-    attn_span queries = attn_visible_query_range(batch, s, attn_all_visible_keys(batch, s));
+    const attn_batch *batch = &staging->batch;
+    attn_span queries = staging->device_pages
+                            ? (attn_span){0, s->queries}
+                            : attn_visible_query_range(batch, s, attn_all_visible_keys(batch, s));
     if (box_rows % box_heads || queries.begin == queries.end)
         return (cuda_tma_range){0};
     axis heads = {batch->heads, 0, box_heads};
@@ -108,7 +111,10 @@ static cuda_tma_range describe_k_and_v(cuda_tensor_map maps[2], const cuda_stagi
 {
     const attn_batch *batch = &staging->batch;
     int64_t page_size = cuda_page_size(batch);
-    attn_span keys = attn_all_visible_keys(batch, s);
+    attn_span keys = cuda_keys_in_use(staging, s);
+    const cuda_device_pages *on_device = staging->device_pages;
+    if (page_size && on_device && !on_device->page_count) // a cache's pages may be anywhere
+        return (cuda_tma_range){0};
     if (page_size && (page_size | s->first_slot) % CUDA_PAGE_BOX_ROWS) {
         fall_back(slow_paths, ATTN_SLOW_UNALIGNED);
         return (cuda_tma_range){0};
@@ -121,7 +127,9 @@ static cuda_tma_range describe_k_and_v(cuda_tensor_map maps[2], const cuda_stagi
                       (axis){batch->kv.heads, 0, 1}, page_size ? (attn_span){0, page_size} : keys,
                       page_size ? CUDA_PAGE_BOX_ROWS : box_keys);
         int64_t page_stride = is_v ? batch->caller_pages.v_stride : batch->caller_pages.k_stride;
-        if (page_size)
+        if (page_size && on_device)
+            t.axes[PAGES] = (axis){on_device->page_count, page_stride, 1};
+        else if (page_size)
             add_pages(&t, page_stride, staging->page_ids, cuda_page_ids_read(staging, s), &range);
         if (!encode(&maps[is_v], &t, slow_paths))
             return (cuda_tma_range){0};
@@ -135,17 +143,17 @@ unsigned cuda_tma_describe(cuda_tma_descriptors *tma, const cuda_staging *stagin
     const attn_batch *batch = &staging->batch;
     const attn_sequence *s = &staging->sequences[index].base;
     *tma = (cuda_tma_descriptors){0};
-    if (attn_span_length(attn_all_visible_keys(batch, s)) == 0)
+    if (attn_span_length(cuda_keys_in_use(staging, s)) == 0)
         return 0;
     unsigned slow_paths = 0;
     if (use == CUDA_TMA_DKV) {
         tma->ranges.stationary =
             describe_k_and_v(tma->stationary, staging, s, launch->tile, &slow_paths);
-        tma->ranges.streamed = describe_q_and_d_out(tma->streamed, batch, s, launch->wgmma_block, 1,
-                                                    true, &slow_paths);
+        tma->ranges.streamed = describe_q_and_d_out(tma->streamed, staging, s, launch->wgmma_block,
+                                                    1, true, &slow_paths);
     } else {
         tma->ranges.stationary =
-            describe_q_and_d_out(tma->stationary, batch, s, launch->tile, attn_group_size(batch),
+            describe_q_and_d_out(tma->stationary, staging, s, launch->tile, attn_group_size(batch),
                                  use == CUDA_TMA_DQ, &slow_paths);
         tma->ranges.streamed =
             describe_k_and_v(tma->streamed, staging, s, launch->wgmma_block, &slow_paths);

@@ -15,5 +15,8 @@ typedef enum { CUDA_TMA_FORWARD, CUDA_TMA_DQ, CUDA_TMA_DKV } cuda_tma_use;
 
 // For sequence `index` of a batch staged for the device. Returns the slow paths that the kernel
 // will take, with bit i for attn_slow_path i.
+//
+// If the GPU plans the batch, they cover all the tokens and pages, and kernel/plan_tma.cu narrows
+// them for each sequence.
 unsigned cuda_tma_describe(cuda_tma_descriptors *tma, const cuda_staging *staging, int64_t index,
                            cuda_tma_use use, const cuda_launch_config *launch);

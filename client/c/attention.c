@@ -86,16 +86,65 @@ attnd_code attnd_forward_paged(attnd_client *client, const attnd_attention *atte
     return forward(client, attention, batch, async);
 }
 
+static bool check_device_offsets(const attnd_device_offsets *offsets, bool paged, fault *why)
+{
+    if (!offsets)
+        return INVALID(why, "offsets is NULL");
+    if (!check_struct_size(offsets->size, sizeof *offsets, "attnd_device_offsets.size", why))
+        return false;
+    if (offsets->count == 0 || offsets->count > INT64_MAX)
+        return INVALID(why, "count is %zu; it must be one more than there are sequences",
+                       offsets->count);
+    if (paged && offsets->cu_seqlens_k)
+        return INVALID(why,
+                       "cu_seqlens_k is given, but with pages `begins` and `ends` place the keys");
+    return (offsets->cu_seqlens_q || INVALID(why, "cu_seqlens_q is NULL")) &&
+           (paged || offsets->cu_seqlens_k || INVALID(why, "cu_seqlens_k is NULL"));
+}
+
+static bool attend_on_device(const attnd_attention *attention, const attnd_gradients *gradients,
+                             device_layout layout, fault *why)
+{
+    attnd_attention copy;
+    return (!layout.pages || check_struct_size(layout.pages->size, sizeof *layout.pages,
+                                               "attnd_device_pages.size", why)) &&
+           copy_attention(&copy, attention, why) &&
+           local_attend_on_device(&copy, gradients, layout, why);
+}
+
 attnd_code attnd_forward_device_pages(const attnd_attention *attention,
                                       const attnd_device_pages *pages, const attnd_tensor *new_k,
                                       const attnd_tensor *new_v)
 {
     fault why;
-    attnd_attention copy;
     bool ok = (pages || INVALID(&why, "pages is NULL")) &&
-              check_struct_size(pages->size, sizeof *pages, "attnd_device_pages.size", &why) &&
-              copy_attention(&copy, attention, &why) &&
-              local_attend_device_pages(&copy, pages, new_k, new_v, &why);
+              attend_on_device(attention, NULL, (device_layout){NULL, pages, new_k, new_v}, &why);
+    return client_done(ok, &why, NULL);
+}
+
+attnd_code attnd_forward_device_offsets(const attnd_attention *attention,
+                                        const attnd_device_offsets *offsets,
+                                        const attnd_device_pages *pages)
+{
+    fault why;
+    bool ok = check_device_offsets(offsets, pages, &why) &&
+              attend_on_device(attention, NULL, (device_layout){offsets, pages}, &why);
+    return client_done(ok, &why, NULL);
+}
+
+static bool check_gradients(const attnd_gradients *gradients, fault *why)
+{
+    return (gradients || INVALID(why, "gradients is NULL")) &&
+           check_struct_size(gradients->size, sizeof *gradients, "attnd_gradients.size", why);
+}
+
+attnd_code attnd_backward_device_offsets(const attnd_attention *attention,
+                                         const attnd_gradients *gradients,
+                                         const attnd_device_offsets *offsets)
+{
+    fault why;
+    bool ok = check_gradients(gradients, &why) && check_device_offsets(offsets, false, &why) &&
+              attend_on_device(attention, gradients, (device_layout){offsets}, &why);
     return client_done(ok, &why, NULL);
 }
 
@@ -106,9 +155,8 @@ attnd_code attnd_backward(attnd_client *client, const attnd_attention *attention
     fault why;
     attnd_attention copy;
     batch_layout batch = {cu_seqlens_q, cu_seqlens_k, offsets};
-    bool ok = (gradients || INVALID(&why, "gradients is NULL")) && check_offsets(batch, &why) &&
-              copy_attention(&copy, attention, &why) &&
-              check_struct_size(gradients->size, sizeof *gradients, "attnd_gradients.size", &why);
+    bool ok = check_gradients(gradients, &why) && check_offsets(batch, &why) &&
+              copy_attention(&copy, attention, &why);
     if (!client)
         return client_done(ok && local_attend(&copy, gradients, batch, &why), &why, async);
     ok = ok && remote_backward(client->daemon, &copy, gradients, batch, async, &why);

@@ -180,7 +180,14 @@ class Stages:
         names = (
             ["device_emulated"]
             if self.rehearse
-            else ["device_torch", "device_local", "device_mapped", "device_nan", "torch_graphs"]
+            else [
+                "device_torch",
+                "device_local",
+                "device_offsets",
+                "device_mapped",
+                "device_nan",
+                "torch_graphs",
+            ]
         )
         tests = (f"tests/python/gpu/test_{name}.py" for name in names)
         stage = _pytest("torch", "PyTorch's GPU tensors", 35, 3, *tests)

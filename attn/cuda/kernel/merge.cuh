@@ -49,7 +49,8 @@ template <int ROWS> struct merge_storage {
     }
 };
 
-// Split-KV tiles have few rows and many splits, so a CTA merges one row.
+// Split-KV tiles have few rows and many splits, so a CTA merges one row. It takes further rows only
+// in a plan on the GPU, whose grid is not sized for the largest tile.
 struct merge_splits {
     static constexpr int TILE = 1, MIN_CTAS = 8;
     using shared_storage = merge_storage<TILE>;
@@ -57,13 +58,19 @@ struct merge_splits {
     static DEVICE void run(const cuda_params &params, shared_storage &smem)
     {
         task t(params, smem.task);
-        if (!t.begin() || smem.task.subtask >= t.tile_size())
+        if (!t.begin())
             return;
-        row_partials partials = {partial_at(t, t.work.partial_index + smem.task.subtask),
-                                 partial_at(t, t.tile_size()) - partial_at(t, 0), t.work.splits};
-        partials.merge<THREADS>(t.v_head_dim(), smem.sums[0], smem.epilogues[0].state);
-        int64_t index = t.work.stationary.begin + smem.task.subtask;
-        smem.store(t, {index, index + 1});
+        for (int64_t local = smem.task.subtask; local < t.tile_size();
+             local += params.subtasks.value) {
+            if (local != smem.task.subtask)
+                ptx::barrier();
+            row_partials partials = {partial_at(t, t.work.partial_index + local),
+                                     partial_at(t, t.tile_size()) - partial_at(t, 0),
+                                     t.work.splits};
+            partials.merge<THREADS>(t.v_head_dim(), smem.sums[0], smem.epilogues[0].state);
+            int64_t index = t.work.stationary.begin + local;
+            smem.store(t, {index, index + 1});
+        }
     }
 };
 

@@ -1,115 +1,22 @@
-// Checks and plans a call whose lengths and page table are in device memory: see device_pages.h.
+// Checks and plans a call whose offsets, lengths or page table are in device memory: see
+// device_pages.h.
 //
-// It runs as one CTA, so that a barrier separates the checks from all that depends on them. A call
-// that it refuses gets no work, changes no page, and has NaN in all its outputs.
-#include "attn/cuda/device_pages.h"
-#include "attn/cuda/tile/element.cuh"
-#include "attn/split.h"
+// Every CTA makes all the checks, so none waits for another. A call that they refuse gets no work,
+// changes no page, and has NaN in all its outputs.
+#include "attn/cuda/kernel/plan_items.cuh"
 
 namespace
 {
 
-constexpr int PLAN_THREADS = 512, PLAN_WARPS = PLAN_THREADS / LANES;
-
-// Where each new key goes: its page in the high half, and its slot in the low.
-struct plan_storage {
+union plan_storage {
     uint64_t places[CUDA_MAX_NEW_KEYS];
+    list_storage list;
 };
 
-struct planner {
-    const cuda_plan_params &params;
-    const attn_batch &batch;
-    const cuda_device_pages &pages;
+struct planner : layout {
+    using layout::layout;
 
-    DEVICE int64_t page_size() const
-    {
-        return batch.page_size ? batch.page_size : batch.caller_pages.size;
-    }
-
-    // The slots that hold a sequence's keys, before its new ones.
-    DEVICE attn_span old_slots(int64_t sequence) const
-    {
-        return {pages.begins ? ptx::load<int32_t>(pages.begins + sequence) : 0,
-                pages.ends ? ptx::load<int32_t>(pages.ends + sequence) : pages.width * page_size()};
-    }
-
-    DEVICE int64_t page_id(int64_t sequence, int64_t page) const
-    {
-        return pages.table ? ptx::load<int32_t>(pages.table + sequence * pages.width + page)
-                           : sequence;
-    }
-
-    // ---- Checks. Each returns whether this thread has found a fault. ----
-
-    DEVICE bool refuse(cuda_refusal_reason reason, int64_t sequence, int64_t value) const
-    {
-        ptx::store(params.refusal,
-                   cuda_refusal{(int32_t)value, (uint32_t)sequence, (uint32_t)reason});
-        return true;
-    }
-
-    // With a warp. It copies the ids of the pages in use: callers pad their tables with anything.
-    DEVICE bool check_sequence(int64_t sequence) const
-    {
-        attn_span slots = old_slots(sequence);
-        int64_t end = slots.end + pages.added;
-        if (slots.end < 0 || end > pages.width * page_size())
-            return refuse(CUDA_BAD_END, sequence, slots.end);
-        if (slots.end > pages.max_end)
-            return refuse(CUDA_PAST_MAX_END, sequence, slots.end);
-        if (slots.begin < 0 || slots.begin > end)
-            return refuse(CUDA_BAD_BEGIN, sequence, slots.begin);
-        // In a left-padded prefill the first new keys are padding: stored, but not attended to.
-        int64_t first = min64(slots.begin, slots.end);
-        int64_t last_page = first < end ? ceil_div(end, page_size()) : 0;
-        for (int64_t page = first / page_size() + lane(); page < last_page; page += LANES) {
-            int64_t id = page_id(sequence, page);
-            if (id < 0 || id >= pages.page_count)
-                return refuse(CUDA_BAD_PAGE, sequence, id);
-            ptx::store(params.page_ids + sequence * pages.width + page, id);
-        }
-        return false;
-    }
-
-    // If two new keys had one slot, one token would attend to the other's key.
-    DEVICE bool check_new_keys(plan_storage &smem) const
-    {
-        int count = (int)(batch.count * pages.added);
-        for (int i = ptx::thread_index(); i < count; i += PLAN_THREADS) {
-            int64_t sequence = i / pages.added;
-            int64_t slot = old_slots(sequence).end + i % pages.added;
-            smem.places[i] = page_id(sequence, slot / page_size()) << 32 | slot % page_size();
-        }
-        ptx::barrier();
-        for (int i = ptx::thread_index(); i < count; i += PLAN_THREADS)
-            for (int other = 0; other < i; other++)
-                if (smem.places[other] == smem.places[i])
-                    return refuse(CUDA_SHARED_SLOT, i / pages.added, smem.places[i] >> 32);
-        return false;
-    }
-
-    DEVICE bool check_step() const
-    {
-        if (ptx::thread_index() > 0)
-            return false;
-        if (!ptx::load<int32_t>(pages.step.is_open))
-            return refuse(CUDA_NO_STEP, 0, 0);
-        ptx::store(pages.step.has_run, (int32_t)1);
-        return false;
-    }
-
-    // With the whole CTA.
-    DEVICE bool is_refused(plan_storage &smem) const
-    {
-        if (pages.step.is_open)
-            return ptx::barrier_any(check_step());
-        bool found = false;
-        for (int64_t i = warp(); i < batch.count && !found; i += PLAN_WARPS)
-            found = check_sequence(i);
-        return ptx::barrier_any(found) || (pages.added && ptx::barrier_any(check_new_keys(smem)));
-    }
-
-    // ---- The plan ----
+    // ---- Sequences ----
 
     DEVICE const int64_t *page_ids_of(int64_t sequence) const
     {
@@ -117,61 +24,68 @@ struct planner {
                sequence * pages.width;
     }
 
-    // Only the fields that say which keys its queries see.
-    DEVICE attn_sequence lengths_of(int64_t sequence) const
+    static DEVICE void point(attn_rows &to, const attn_rows &whole, int64_t bytes)
     {
-        attn_span slots = old_slots(sequence);
-        attn_sequence s = {};
-        s.queries = params.rows / (batch.heads / batch.kv.heads);
-        s.keys = attn_span_length(slots) + pages.added;
-        s.position = pages.top_left ? 0 : s.keys - s.queries;
-        s.first_slot = slots.begin;
-        return s;
+        if (whole.data)
+            ptx::store(&to.data, whole.data + bytes);
     }
 
-    DEVICE void write_sequence(int64_t sequence) const
+    // Makes `to` a copy of the whole batch's sequence that begins at these tokens.
+    DEVICE void cut_from_whole(cuda_sequence *to, int64_t sequence, int64_t query,
+                               int64_t key) const
     {
-        attn_sequence s = lengths_of(sequence);
+        const cuda_sequence &whole = params.first;
+        ROLLED
+        for (unsigned at = 0; at < sizeof whole; at += sizeof(uint64_t)) {
+            uint64_t word;
+            memcpy(&word, __builtin_assume_aligned((const char *)&whole + at, 8), sizeof word);
+            ptx::store((char *)to + at, word);
+        }
+#define SKIP(rows, tokens) \
+    point(to->base.rows, whole.base.rows, (tokens)*whole.base.rows.token_stride)
+        SKIP(q, query), SKIP(out, query), SKIP(lse, query), SKIP(saved, query);
+        SKIP(d_out, query), SKIP(d_lse, query), SKIP(dq, query);
+        SKIP(k, key), SKIP(v, key), SKIP(dk, key), SKIP(dv, key);
+#undef SKIP
+        point(to->key_visible, whole.key_visible, key);
+        if (whole.stats) {
+            ptx::store(&to->stats, whole.stats + query * batch.heads);
+            ptx::store(&to->folded_stats, whole.folded_stats + query * batch.heads);
+        }
+        ptx::store(&to->base.index, sequence);
+        if (is_padding(sequence)) { // it has no scores, and so no part of these
+            attn_rows *absent[] = {&to->base.mask, &to->base.bias, &to->base.slopes,
+                                   &to->key_visible};
+            UNROLL
+            for (attn_rows *rows : absent)
+                ptx::store(&rows->data, (char *)nullptr);
+            return;
+        }
+        point(to->base.mask, whole.base.mask, sequence * offsets.mask_stride);
+        point(to->base.bias, whole.base.bias, sequence * offsets.bias_stride);
+        point(to->base.slopes, whole.base.slopes, sequence * offsets.slopes_stride);
+    }
+
+    // The gradients of the bias and the sinks read a refused call's sequences, so those are empty.
+    DEVICE void write_sequence(int64_t sequence, bool refused) const
+    {
+        attn_span queries = refused ? attn_span{} : queries_of(sequence);
+        attn_span keys = refused ? attn_span{} : keys_of(sequence);
+        if (offsets.count)
+            cut_from_whole(params.sequences + sequence, sequence, queries.begin,
+                           offsets.k ? keys.begin : 0);
+        attn_sequence s = with_lengths(attn_span_length(queries), attn_span_length(keys));
         attn_sequence *to = &params.sequences[sequence].base;
+        ptx::store(&to->queries, s.queries);
         ptx::store(&to->keys, s.keys);
         ptx::store(&to->position, s.position);
-        ptx::store(&to->first_slot, s.first_slot);
+        if (offsets.k)
+            return;
+        ptx::store(&to->first_slot, keys.begin);
         ptx::store(&to->page_ids, page_ids_of(sequence));
     }
 
-    // A whole tile, with the number of its splits.
-    DEVICE cuda_work tile_of(int64_t sequence, int64_t tile) const
-    {
-        int64_t group = batch.heads / batch.kv.heads;
-        attn_sequence s = lengths_of(sequence);
-        attn_span rows = {tile * params.tile_rows,
-                          min64((tile + 1) * params.tile_rows, params.rows)};
-        attn_span keys =
-            attn_visible_key_range(&batch, &s, {rows.begin / group, ceil_div(rows.end, group)});
-        return {sequence, rows, keys, clamp64(attn_split_count(keys), 1, params.splits),
-                (sequence * params.rows + rows.begin) * params.splits};
-    }
-
-    static DEVICE cuda_work empty_item()
-    {
-        return {0, {}, {}, 1};
-    }
-
-    DEVICE void write_item(int64_t index, bool refused) const
-    {
-        int64_t sequence = index % batch.count;
-        int64_t split = index / batch.count % params.splits;
-        int64_t tile = index / batch.count / params.splits;
-        cuda_work work = refused ? empty_item() : tile_of(sequence, tile);
-        if (split == 0)
-            store_struct(params.merges + tile * batch.count + sequence,
-                         work.splits > 1 ? work : empty_item());
-        if (work.splits > 1) {
-            work.streamed = attn_split(work.streamed, split);
-            work.partial_index += split * attn_span_length(work.stationary);
-        }
-        store_struct(params.items + index, split < work.splits ? work : empty_item());
-    }
+    // ---- New keys ----
 
     // One new key, and its slot. It has a count of 0 if it is not to be stored.
     DEVICE cuda_new_keys new_key(int64_t index, bool refused) const
@@ -210,51 +124,42 @@ struct planner {
                                kv.v_head_dim, size});
     }
 
-    template <class T> static DEVICE void store_struct(T *to, const T &value)
-    {
-        uint64_t words[sizeof value / sizeof(uint64_t)];
-        memcpy(words, &value, sizeof value);
-        UNROLL
-        for (unsigned i = 0; i < sizeof words / sizeof *words; i++)
-            ptx::store(reinterpret_cast<uint64_t *>(to) + i, words[i]);
-    }
+    // ---- The whole call ----
 
-    // With a warp.
-    DEVICE void fill_with_nan(const attn_rows *in_sequence, attn_dtype dtype, int64_t dims) const
+    DEVICE void fill_with_nan(const cuda_output &output) const
     {
-        attn_rows rows = {ptx::load<char *>(&in_sequence->data),
-                          ptx::load<int64_t>(&in_sequence->token_stride),
-                          ptx::load<int64_t>(&in_sequence->head_stride),
-                          ptx::load<int64_t>(&in_sequence->dim_stride)};
-        int64_t count = rows.data ? params.rows * batch.kv.heads * dims : 0;
-        for (int64_t i = lane(); i < count; i += LANES)
-            store_element(dtype,
-                          attn_row(&rows, i / dims / batch.heads, i / dims % batch.heads) +
-                              i % dims * rows.dim_stride,
-                          NAN);
+        const int64_t *shape = output.grid.shape;
+        int64_t count = output.grid.data ? shape[0] * shape[1] * shape[2] * shape[3] : 0;
+        for (int64_t i = ptx::thread_index(); i < count; i += PLAN_THREADS) {
+            char *element = output.grid.data;
+            int64_t rest = i;
+            ROLLED
+            for (int axis = 3; axis >= 0; rest /= shape[axis--])
+                element += rest % shape[axis] * output.grid.strides[axis];
+            store_element(output.dtype, element, NAN);
+        }
     }
 
     DEVICE void run(plan_storage &smem) const
     {
-        bool refused = is_refused(smem);
+        bool refused = is_refused(smem.places);
+        if (int64_t cta = ptx::block_index(); cta > 0)
+            return list_writer{*this, params.lists[cta - 1]}.write(smem.list, refused);
         int thread = ptx::thread_index();
-        for (int64_t i = thread; i < batch.count && !refused; i += PLAN_THREADS)
-            write_sequence(i);
-        for (int64_t i = thread; i < params.tiles * params.splits * batch.count; i += PLAN_THREADS)
-            write_item(i, refused);
+        for (int64_t i = thread; params.sequences && i < sequence_count(); i += PLAN_THREADS)
+            write_sequence(i, refused);
         for (int64_t i = thread; i < batch.count * pages.added; i += PLAN_THREADS)
             write_new_key(i, refused);
-        for (int64_t i = warp(); i < batch.count && refused; i += PLAN_WARPS) {
-            fill_with_nan(&params.sequences[i].base.out, batch.dtype, batch.kv.v_head_dim);
-            fill_with_nan(&params.sequences[i].base.lse, ATTN_F32, 1);
-        }
+        ROLLED
+        for (int i = 0; i < COUNT_OF(params.outputs) && refused; i++)
+            fill_with_nan(params.outputs[i]);
     }
 };
 
 } // namespace
 
-PTX_EXPORT(cuda_launch_config, plan_pages_launch, PLAN_THREADS, sizeof(plan_storage), 1, 0);
-PTX_KERNEL(plan_pages, PLAN_THREADS, 1, cuda_plan_params)
+PTX_EXPORT(cuda_launch_config, plan_call_launch, PLAN_THREADS, sizeof(plan_storage), 1, 0);
+PTX_KERNEL(plan_call, PLAN_THREADS, 1, cuda_plan_params)
 {
-    planner{arguments, arguments.batch, arguments.pages}.run(ptx::shared_memory<plan_storage>());
+    planner(arguments).run(ptx::shared_memory<plan_storage>());
 }

@@ -381,6 +381,27 @@ ATTND_API attnd_code attnd_forward_device_pages(const attnd_attention *attention
                                                 const attnd_tensor *new_k,
                                                 const attnd_tensor *new_v);
 
+/* A packed batch's offsets on the GPU, which are read when the call's kernels run. */
+typedef struct {
+    size_t size;
+    const void *cu_seqlens_q, *cu_seqlens_k; /* [count]; one array may be both */
+    size_t count;                            /* one more than there are sequences */
+    bool is_int64;                           /* else they are int32_t */
+} attnd_device_offsets;
+
+#define ATTND_DEVICE_OFFSETS_INIT                          \
+    {                                                      \
+        sizeof(attnd_device_offsets), NULL, NULL, 0, false \
+    }
+
+/* attnd_forward with a NULL client, checked and planned on the GPU. If `pages` is not NULL it is
+ * attnd_forward_paged, and cu_seqlens_k is NULL. As with attnd_forward_device_pages, it does not
+ * wait, each replay reads the arrays anew, a bad value gives NaN and a late failure, and
+ * ATTND_UNSUPPORTED means that only the host can plan the call. */
+ATTND_API attnd_code attnd_forward_device_offsets(const attnd_attention *attention,
+                                                  const attnd_device_offsets *offsets,
+                                                  const attnd_device_pages *pages);
+
 /* Each gradient has the dtype and shape of the tensor that it belongs to. */
 typedef struct {
     size_t size;
@@ -403,6 +424,11 @@ ATTND_API attnd_code attnd_backward(attnd_client *client, const attnd_attention 
                                     const attnd_gradients *gradients, const int64_t *cu_seqlens_q,
                                     const int64_t *cu_seqlens_k, size_t offsets,
                                     attnd_call **async);
+
+/* The same for attnd_forward_device_offsets without pages. */
+ATTND_API attnd_code attnd_backward_device_offsets(const attnd_attention *attention,
+                                                   const attnd_gradients *gradients,
+                                                   const attnd_device_offsets *offsets);
 
 /* Waits for all of this process's work on each GPU where it has run attnd's kernels itself, and
  * fails if one of them has. `report` may be NULL, and gets one late NaN report: repeat the call

@@ -1,5 +1,6 @@
 """`attnd.attention`. The drop-ins for flash-attn and PyTorch are thin wrappers of `attend`."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, overload
 
@@ -15,6 +16,7 @@ from attnd._errors import InvalidArgument, Unsupported
 from attnd._operators import attend_eagerly, capturable_forward_op, forward_op
 
 _SEED_LIMIT = (1 << 63) - 1
+_MOST_PLANNED_ON_GPU = 1 << 24  # keys, and rows for a KV head
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -96,7 +98,7 @@ def attend(call: Call, with_lse: bool) -> tuple[Tensor, Any]:
     rank = 4 if call.cu_q is None else 3
     q, k, v = prepare("q", call.q, rank), prepare("k", call.k, rank), prepare("v", call.v, rank)
     save = needs_gradient(q, k, v, call.bias, call.sinks)
-    capturable = call.cu_q is None and _is_compiled_for_capture(q)
+    capturable = _is_compiled_for_capture(q) and (call.cu_q is None or _needs_no_host(call, q, k))
     operator = capturable_forward_op if capturable else forward_op
     out, lse, _ = operator(save, q, k, v, *call.flatten()[3:])
     return out, lse
@@ -130,6 +132,21 @@ def is_autocast(tensor: Tensor) -> bool:
 def _is_compiled_for_capture(q: Tensor) -> bool:
     """Whether torch.compile is tracing a call that it may put in a CUDA graph."""
     return is_dynamo_compiling() and q.is_cuda and is_capturable(q.get_device())
+
+
+def _needs_no_host(call: Call, q: Tensor, k: Tensor) -> bool:
+    """Whether the GPU is sure to plan a packed call: see attn/cuda/device_plan.c."""
+    return (
+        all(x is not None and x.device == q.device for x in (call.cu_q, call.cu_k))
+        and 0 < k.shape[0] <= _MOST_PLANNED_ON_GPU
+        and 0 < q.shape[0] * q.shape[1] <= _MOST_PLANNED_ON_GPU * k.shape[1]
+        and not _may_be_invariant()
+    )
+
+
+def _may_be_invariant() -> bool:
+    """Invariant mode splits every tile, and so may need more workspace than the GPU's plan has."""
+    return "ATTND_INVARIANT" in os.environ
 
 
 def seed_for(q: object, options: Options, seed: int | None) -> Tensor | None:

@@ -28,8 +28,7 @@ from attnd._call import SCHEMA, Call, Options, refuse_context_parallel
 from attnd._cuda import refuse_capture, to_host
 from attnd._default import default_transport
 from attnd._errors import InvalidArgument, Unsupported
-from attnd._local_gpu import LocalGpuTransport
-from attnd._operators import define, fake_allocator, new_outputs
+from attnd._operators import as_array, can_plan_on_gpu, define, fake_allocator, new_outputs
 from attnd._report import warn_or_raise
 from attnd._transport import Tensors, Transport, as_int64
 
@@ -322,10 +321,10 @@ def _check_distinct(entries: Tensor, slots: Tensor, size: int, table_name: str) 
         )
 
 
-def _suit_the_gpu(numbers: Tensors, cos: Tensor | None, device: torch.device) -> bool:
+def _suit_the_gpu(transport: Transport, numbers: Tensors, cos: Tensor | None) -> bool:
     _, batch_idx, _, block_table = numbers
     return (
-        {x.device for x in numbers if x is not None} == {device}
+        can_plan_on_gpu(transport, *numbers)
         and (batch_idx is None or block_table is None)
         and (cos is None or (cos.dim() == 2 and len(cos) > 0))
     )
@@ -335,7 +334,7 @@ def _as_int32(numbers: Tensor) -> Tensor:
     """What does not fit stays a value that the GPU refuses."""
     if numbers.dtype == torch.int64:
         numbers = numbers.clamp(_INT32.min, _INT32.max)
-    return numbers.to(torch.int32).resolve_neg().contiguous()
+    return as_array(numbers, torch.int32)
 
 
 def _plan_on_gpu(
@@ -344,9 +343,9 @@ def _plan_on_gpu(
     v_cache: Tensor,
     call: Any,
     numbers: Tensors,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    interleaved: bool,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Never reads the numbers on the host. It has changed nothing if it raises Unsupported."""
     refuse_context_parallel()
@@ -354,7 +353,7 @@ def _plan_on_gpu(
     ends, batch_idx, begins, block_table = (None if x is None else _as_int32(x) for x in numbers)
     width, max_end = 1, _INT32.max
     if block_table is not None:
-        check_rows("block_table", block_table, len(q))
+        check_rows("block_table", block_table, len(q) if call.cu_q is None else len(call.cu_q) - 1)
         width = block_table.shape[1]
     if cos is not None and sin is not None and ends is not None:
         max_end = len(cos) - max(k.shape[1], q.shape[1] if _is_ordered(call.options) else 1)
@@ -367,7 +366,8 @@ def _plan_on_gpu(
         raise Unsupported("a plan on the GPU does not work with empty tensors")
     pages = lib.DevicePages(*(x if x is None else x.data_ptr() for x in arrays), width, max_end)
     out, lse = new_outputs(transport.new, q, v_cache)
-    call, layout = call._replace(q=q, k=k_cache, v=v_cache), (None, ctypes.addressof(pages))
+    cu_q = None if call.cu_q is None else as_array(call.cu_q, call.cu_q.dtype)
+    call, layout = call._replace(q=q, k=k_cache, v=v_cache), (cu_q, ctypes.addressof(pages))
     report = transport.run(_binding.forward_device_pages, call, (k, v), (out, lse, None), layout)
     for cache in (k_cache, v_cache):
         if k is not None and not cache.is_inference():
@@ -402,7 +402,7 @@ def _kvcache_kernel(
         _check_new("k", k, k_cache, (batch, k.shape[1]))
         _check_new("v", v, v_cache, (batch, k.shape[1]))
     numbers = seqlens, batch_idx, leftpad, block_table
-    if isinstance(transport, LocalGpuTransport) and _suit_the_gpu(numbers, cos, q.device):
+    if _suit_the_gpu(transport, numbers, cos):
         try:
             return _plan_on_gpu(transport, k_cache, v_cache, call, numbers, cos, sin, interleaved)
         except Unsupported as error:
@@ -452,6 +452,12 @@ def _blocks_kernel(
     assert call.cu_k is not None
     transport = default_transport(q.get_device())
     _check_caches(k, v, transport.gpu)
+    if can_plan_on_gpu(transport, call.cu_q, call.cu_k, table):
+        numbers = call.cu_k.long().diff(), None, None, table
+        try:
+            return _plan_on_gpu(transport, k, v, call._replace(k=None, v=None), numbers)
+        except Unsupported as error:
+            refuse_capture("this call", str(error))
     lengths = as_int64(call.cu_k).diff()
     pages = Pages(as_int64(table), torch.zeros_like(lengths), lengths, k.shape[1])
     pages.check(len(k), "block_table")

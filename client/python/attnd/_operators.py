@@ -14,12 +14,14 @@ from torch.compiler import is_dynamo_compiling
 
 from attnd import _binding
 from attnd import _library as lib
+from attnd._binding import Request
 from attnd._call import HEADS_FIRST, SCHEMA, Call, refuse_context_parallel
-from attnd._cuda import to_host
+from attnd._cuda import HOST, refuse_capture, to_host
 from attnd._default import default_transport, local_transports
 from attnd._errors import InvalidArgument, Unsupported
+from attnd._local_gpu import LocalGpuTransport
 from attnd._report import warn_or_raise
-from attnd._transport import Place
+from attnd._transport import Place, Tensors, Transport
 
 Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
 Operator = Callable[..., tuple[Tensor, ...]]
@@ -101,16 +103,40 @@ def _as_tensors(outputs: Sequence[Any]) -> tuple[Tensor, ...]:
 # ---- Running the kernels ----
 
 
-def _offsets(call: Call) -> tuple[Tensor | None, Tensor | None]:
+def _run(
+    transport: Transport, request: Request, call: Call, inputs: Tensors, outputs: Tensors
+) -> bytes | None:
+    """Offsets on the GPU stay there, unless only the host can plan the call."""
     if call.cu_q is None or call.cu_k is None:
-        return None, None
+        return transport.run(request, call, inputs, outputs, (None, None))
     if call.cu_q.shape != call.cu_k.shape:
         raise InvalidArgument(
             f"cu_seqlens_q has {len(call.cu_q)} entries and cu_seqlens_k {len(call.cu_k)}; "
             "they must be equal"
         )
-    cu_q = to_host(call.cu_q)
-    return cu_q, cu_q if call.cu_k is call.cu_q else to_host(call.cu_k)
+
+    def run_with(prepare: Callable[[Tensor], Tensor], cu_q: Tensor, cu_k: Tensor) -> bytes | None:
+        offsets = (first := prepare(cu_q)), first if cu_k is cu_q else prepare(cu_k)
+        return transport.run(request, call, inputs, outputs, offsets)
+
+    if can_plan_on_gpu(transport, call.cu_q, call.cu_k):
+        dtype = torch.promote_types(call.cu_q.dtype, call.cu_k.dtype)
+        try:
+            return run_with(partial(as_array, dtype=dtype), call.cu_q, call.cu_k)
+        except Unsupported as error:
+            refuse_capture("this call", str(error))
+    return run_with(to_host, call.cu_q, call.cu_k)
+
+
+def can_plan_on_gpu(transport: Transport, *numbers: Tensor | None) -> bool:
+    """Whether the kernels run in this process, on the GPU that holds all these numbers."""
+    places = {x.get_device() if x.is_cuda else HOST for x in numbers if x is not None}
+    return isinstance(transport, LocalGpuTransport) and places == {transport.gpu}
+
+
+def as_array(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a kernel reads them. It is the same tensor if that will do."""
+    return numbers.to(dtype).resolve_neg().contiguous()
 
 
 def run_forward(call: Any, with_lse: bool, save: bool) -> tuple[Any, ...]:
@@ -118,7 +144,7 @@ def run_forward(call: Any, with_lse: bool, save: bool) -> tuple[Any, ...]:
     refuse_context_parallel()
     transport = default_transport(call.q.get_device())
     outputs = _forward_outputs(transport.new, call, with_lse, save)
-    if report := transport.run(_binding.forward, call, (), outputs, _offsets(call)):
+    if report := _run(transport, _binding.forward, call, (), outputs):
         warn_or_raise(report, call.as_keywords)
     return outputs
 
@@ -130,7 +156,7 @@ def _run_backward(
     transport = default_transport(saved.get_device())
     outputs = _backward_outputs(transport.new, wanted, call)
     inputs = saved, dout, dlse
-    if report := transport.run(_binding.backward, call, inputs, outputs, _offsets(call)):
+    if report := _run(transport, _binding.backward, call, inputs, outputs):
         _report_backward(report, call, dout, dlse)
     return outputs
 

@@ -46,7 +46,7 @@ static bool out_is_like_q(const request *r)
 {
     const attnd_tensor *q = &r->attention.q;
     const attnd_tensor *v = &r->attention.v;
-    int last = r->cu_q ? 2 : 3;
+    int last = r->cu_q || r->on_gpu.cu_seqlens_q ? 2 : 3;
     bool alike = q->rank == last + 1 && r->attention.k.rank == q->rank && v->rank == q->rank &&
                  q->shape[last] == v->shape[last] && q->strides[last] == 1;
     for (int axis = 1; axis < last && alike; axis++)
@@ -108,7 +108,7 @@ static PyObject *new_saved(const request *r, PyObject *as_float32)
     const attnd_tensor *q = &r->attention.q;
     bool swapped = r->axes == HEADS_FIRST;
     int64_t shape[] = {q->shape[0], q->shape[1 + swapped], q->shape[2 - swapped], q->shape[3]};
-    shape[q->rank - 1] += ATTND_SAVED_EXTRA;
+    shape[q->rank == 4 ? 3 : 2] += ATTND_SAVED_EXTRA;
     return tensor_new(shape, q->rank, as_float32);
 }
 
@@ -119,6 +119,10 @@ static PyObject *finish(request *r, request_kind kind, bool ready, PyObject *out
     if (ready && !PyErr_Occurred()) {
         PyObject *report = request_run(r, kind);
         result = report ? PyTuple_Pack(2, outputs, report) : NULL;
+        // The operator has the host plan what the GPU cannot.
+        if (!report && r->on_gpu.cu_seqlens_q && r->code == ATTND_UNSUPPORTED &&
+            clear_ordinary_exception())
+            result = Py_NewRef(Py_None);
         Py_XDECREF(report);
     } else if (clear_ordinary_exception()) {
         result = Py_NewRef(Py_None);

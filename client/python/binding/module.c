@@ -10,10 +10,13 @@
 //   forward         ()                   out, lse, saved             cu_q, cu_k
 //   forward_paged   ()                   out, lse, saved             cu_q, an attnd_pages's address
 //   forward_device_pages
-//                   new k, new v         out, lse, saved             None, an attnd_device_pages's
+//                   new k, new v         out, lse, saved             cu_q, an attnd_device_pages's
 //   backward        saved, dout, dlse    dq, dk, dv, dbias, dsinks   cu_q, cu_k
 //   step_layer      ()                   out, lse, saved             step, layer
 //   plan_layer      ()                   out, lse, saved             a decode plan's address, layer
+//
+// Offsets are on the CPU. For kernels in this process they may instead be on the call's GPU, both
+// contiguous and of one dtype. With forward_device_pages they must be, or None.
 #include "client/python/binding/checksum.h"
 #include "client/python/binding/eager.h"
 #include "client/python/binding/request.h"

@@ -184,8 +184,33 @@ bool request_read_gradients(request *r, PyObject *inputs, PyObject *outputs)
            read_tensor(r, outputs, 4, "dsinks", &to->dsinks);
 }
 
+// Kernels in this process read offsets on their GPU themselves. The second entry may be a number.
+static bool read_device_offsets(request *r, PyObject *cu_q, PyObject *second)
+{
+    attnd_device_offsets *to = &r->on_gpu;
+    if (PyLong_Check(second))
+        return take_int64(Py_NewRef(second), &r->numbers[1]);
+    size_t count = to->count;
+    bool is_int64 = to->is_int64;
+    to->cu_seqlens_k =
+        second == cu_q ? to->cu_seqlens_q : tensor_integers_on(second, r->gpu, &count, &is_int64);
+    if (!PyErr_Occurred() && (!to->cu_seqlens_k || count != to->count || is_int64 != to->is_int64))
+        PyErr_Format(PyExc_ValueError, "the offsets differ in length, dtype or device");
+    return !PyErr_Occurred();
+}
+
 static bool read_layout(request *r, PyObject *layout, int first)
 {
+    attnd_device_offsets *on_gpu = &r->on_gpu;
+    PyObject *cu_q = PyTuple_GetItem(layout, first);
+    PyObject *second = cu_q ? PyTuple_GetItem(layout, first + 1) : NULL;
+    if (second && !r->client && r->gpu >= 0 && cu_q != Py_None && !PyLong_Check(cu_q) &&
+        (on_gpu->cu_seqlens_q =
+             tensor_integers_on(cu_q, r->gpu, &on_gpu->count, &on_gpu->is_int64)))
+        return read_device_offsets(r, cu_q, second);
+    if (PyErr_Occurred())
+        return false;
+
     int64_t **offsets[] = {&r->cu_q, &r->cu_k};
     size_t counts[2] = {0};
     bool ok = true;
@@ -227,6 +252,7 @@ bool request_begin(request *r, PyObject *call, PyObject *layout)
     r->report.size = sizeof r->report;
     r->report.found = false;
     r->cu_q = r->cu_k = NULL;
+    r->on_gpu = (attnd_device_offsets)ATTND_DEVICE_OFFSETS_INIT;
     r->numbers[0] = r->numbers[1] = 0;
     return read_call(r, call) && read_layout(r, layout ? layout : call, layout ? 0 : CU_Q) &&
            read_runtime(r);
@@ -243,6 +269,13 @@ void request_end(request *r)
 static attnd_code submit(const request *r, request_kind kind, attnd_call **call)
 {
     const attnd_attention *attention = &r->attention;
+    if (r->on_gpu.cu_seqlens_q) {
+        *call = NULL;
+        return kind == BACKWARD
+                   ? attnd_backward_device_offsets(attention, &r->gradients, &r->on_gpu)
+                   // NOLINTNEXTLINE(performance-no-int-to-ptr)
+                   : attnd_forward_device_offsets(attention, &r->on_gpu, (void *)r->numbers[1]);
+    }
     switch (kind) {
     case FORWARD:
         return attnd_forward(r->client, attention, r->cu_q, r->cu_k, r->offsets, call);
@@ -279,11 +312,11 @@ static attnd_code submit_and_wait(const request *r, request_kind kind)
 PyObject *request_run(request *r, request_kind kind)
 {
     PyThreadState *thread = PyEval_SaveThread();
-    attnd_code code = submit_and_wait(r, kind);
+    r->code = submit_and_wait(r, kind);
     PyEval_RestoreThread(thread);
     if (PyErr_Occurred()) // a signal handler's
         return NULL;
-    if (code == ATTND_OK)
+    if (r->code == ATTND_OK)
         return r->report.found
                    ? PyBytes_FromStringAndSize((const char *)&r->report, sizeof r->report)
                    : Py_NewRef(Py_None);

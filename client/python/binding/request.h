@@ -35,7 +35,9 @@ typedef struct {
     attnd_report report;
     int64_t *cu_q, *cu_k; // [offsets]
     size_t offsets;
-    int64_t numbers[2]; // the layout's entries that are not tensors
+    attnd_device_offsets on_gpu; // in their place, if it has cu_seqlens_q
+    int64_t numbers[2];          // the layout's entries that are not tensors
+    attnd_code code;             // set by request_run
 } request;
 
 typedef struct {

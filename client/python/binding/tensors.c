@@ -97,12 +97,29 @@ bool tensor_requires_grad(PyObject *plain)
     return take_is(GET(plain, requires_grad), Py_True);
 }
 
+static bool read_integers(PyObject *tensor, long gpu, attnd_tensor *view, bool *narrow)
+{
+    *narrow = take_is(GET(tensor, dtype), torch.int32);
+    return (*narrow || take_is(GET(tensor, dtype), torch.int64)) && is_on(tensor, gpu) &&
+           read_view(tensor, view) && view->rank == 1 && view->data;
+}
+
+const void *tensor_integers_on(PyObject *tensor, long gpu, size_t *count, bool *is_int64)
+{
+    attnd_tensor view;
+    bool narrow;
+    if (!read_integers(tensor, gpu, &view, &narrow) || (view.shape[0] > 1 && view.strides[0] != 1))
+        return NULL;
+    *count = (size_t)view.shape[0];
+    *is_int64 = !narrow;
+    return view.data;
+}
+
 bool tensor_to_int64(PyObject *tensor, int64_t **array, size_t *count)
 {
     attnd_tensor view;
-    bool narrow = take_is(GET(tensor, dtype), torch.int32);
-    if (!(narrow || take_is(GET(tensor, dtype), torch.int64)) || !is_on(tensor, -1) ||
-        !read_view(tensor, &view) || view.rank != 1 || !view.data)
+    bool narrow;
+    if (!read_integers(tensor, -1, &view, &narrow))
         return raise_unless_raised("of offsets");
     *count = (size_t)view.shape[0];
     *array = calloc(*count, sizeof **array);

@@ -31,6 +31,9 @@ PyObject *tensor_new(const int64_t *shape, int rank, PyObject *keywords);
 // Copies a CPU tensor of int32 or int64 with one axis. Release *array with free(), also on failure.
 bool tensor_to_int64(PyObject *tensor, int64_t **array, size_t *count);
 
+// The address of a contiguous such tensor on that GPU. NULL for any other, or after an exception.
+const void *tensor_integers_on(PyObject *tensor, long gpu, size_t *count, bool *is_int64);
+
 // The address of an int64 scalar on that GPU. NULL for any other tensor, or after an exception.
 const uint64_t *tensor_int64_on(PyObject *tensor, long gpu);
 

@@ -198,6 +198,79 @@ static void a_captured_call_reads_its_lengths_at_each_replay_and_refuses_bad_one
     means_destroy(&m);
 }
 
+// Two queries, and four keys whose values are 1 to 4.
+static void pack(means *m)
+{
+    means_create(m, 4);
+    m->attention.q = (attnd_tensor){m->zero, ATTND_FLOAT32, 3, {2, 1, 1}};
+    m->attention.k = (attnd_tensor){m->zero, ATTND_FLOAT32, 3, {4, 1, 1}};
+    m->attention.v = attnd_packed(m->values, ATTND_FLOAT32, 4, 1, 1);
+    m->attention.out = attnd_packed(m->out, ATTND_FLOAT32, 2, 1, 1);
+}
+
+static void a_captured_call_reads_its_offsets_at_each_replay_and_refuses_bad_ones_late(void **state)
+{
+    (void)state;
+    means m;
+    pack(&m);
+    int64_t *numbers = (int64_t *)worker_alloc(6 * sizeof *numbers);
+    attnd_device_offsets offsets = {sizeof offsets, numbers, numbers + 3, 3, true};
+    begin_capture();
+    assert_ok(attnd_forward_device_offsets(&m.attention, &offsets, NULL));
+    CUgraphExec graph = end_capture();
+    static const struct {
+        int64_t cu_q_and_cu_k[6];
+        float means[2];
+    } replays[] = {{{0, 1, 2, 0, 1, 4}, {1, 3}},
+                   {{0, 1, 2, 0, 1, 5}, {NAN, NAN}},
+                   {{0, 0, 1, 1, 2, 4}, {3.5F, 0}}};
+    for (int i = 0; i < COUNT_OF(replays); i++) {
+        float out[2];
+        upload(numbers, replays[i].cu_q_and_cu_k, sizeof replays->cu_q_and_cu_k);
+        assert_driver(cuGraphLaunch, graph, worker_stream);
+        download(out, m.out, sizeof out);
+        if (isnan(replays[i].means[0]))
+            assert_fails(attnd_synchronize(NULL), ATTND_INVALID_ARGUMENT,
+                         "cu_seqlens_k[2] is 5, but k has only 4 rows");
+        for (int row = 0; row < 2; row++)
+            assert_true(isnan(replays[i].means[row]) ? isnan(out[row])
+                                                     : out[row] == replays[i].means[row]);
+        assert_ok(attnd_synchronize(NULL));
+    }
+
+    assert_driver(cuGraphExecDestroy, graph);
+    worker_free(numbers);
+    means_destroy(&m);
+}
+
+static void what_the_host_can_see_of_device_offsets_is_refused_at_once(void **state)
+{
+    (void)state;
+    means m;
+    pack(&m);
+    const size_t size = sizeof(attnd_device_offsets);
+    const struct {
+        attnd_device_offsets offsets;
+        const char *words;
+    } calls[] = {{{0, m.zero, m.zero, 1}, "attnd_device_offsets.size"},
+                 {{size, m.zero, m.zero, 0}, "count is 0"},
+                 {{size, m.zero, m.zero, 1 << 21}, "the batch has 2097151 sequences"},
+                 {{size, NULL, m.zero, 1}, "cu_seqlens_q is NULL"},
+                 {{size, m.zero, NULL, 1}, "cu_seqlens_k is NULL"},
+                 {{size, m.zero, &size, 1}, "it must be on a GPU"},
+                 {{size, m.values + 1, m.values, 1, true}, "aligned to 8 bytes"}};
+    for (int i = 0; i < COUNT_OF(calls); i++)
+        assert_fails(attnd_forward_device_offsets(&m.attention, &calls[i].offsets, NULL),
+                     ATTND_INVALID_ARGUMENT, calls[i].words);
+    attnd_device_offsets offsets = {size, m.zero, m.zero, 1};
+    assert_fails(attnd_forward_device_offsets(&m.attention, &offsets,
+                                              &(attnd_device_pages)ATTND_DEVICE_PAGES_INIT),
+                 ATTND_INVALID_ARGUMENT, "cu_seqlens_k is given");
+    assert_fails(attnd_backward_device_offsets(&m.attention, NULL, &offsets),
+                 ATTND_INVALID_ARGUMENT, "gradients is NULL");
+    means_destroy(&m);
+}
+
 static void what_the_host_can_see_of_device_pages_is_refused_at_once(void **state)
 {
     (void)state;
@@ -606,6 +679,9 @@ int main(void)
         cmocka_unit_test(a_call_that_must_wait_is_refused_and_the_capture_goes_on),
         cmocka_unit_test(
             a_captured_call_reads_its_lengths_at_each_replay_and_refuses_bad_ones_late),
+        cmocka_unit_test(
+            a_captured_call_reads_its_offsets_at_each_replay_and_refuses_bad_ones_late),
+        cmocka_unit_test(what_the_host_can_see_of_device_offsets_is_refused_at_once),
         cmocka_unit_test(what_the_host_can_see_of_device_pages_is_refused_at_once),
         cmocka_unit_test(tensors_of_any_layout_on_either_side_match_the_reference),
         cmocka_unit_test(the_host_runs_far_ahead_without_a_wait_and_keeps_nothing),

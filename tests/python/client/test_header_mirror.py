@@ -32,9 +32,11 @@ MIRRORS = {
 }
 # The binding fills these in, and is compiled against the header.
 IN_BINDING = {"attnd_tensor", "attnd_attention", "attnd_gradients", "attnd_runtime"}
+IN_BINDING |= {"attnd_device_offsets"}
 NOT_BOUND = {
     *("attnd_forward", "attnd_forward_paged", "attnd_backward", "attnd_step_layer"),  # likewise
     *("attnd_forward_device_pages", "attnd_decode_plan_layer"),  # likewise
+    *("attnd_forward_device_offsets", "attnd_backward_device_offsets"),  # likewise
     "attnd_alloc_device",  # Python uses the DLPack form
     "attnd_version",  # lib.VERSION
 }

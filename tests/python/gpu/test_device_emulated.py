@@ -8,17 +8,25 @@ import pytest
 import emulated_torch
 from daemons import KERNELS, REAL_GPU, succeed
 
-pytestmark = pytest.mark.emu
+pytestmark = [
+    pytest.mark.emu,
+    pytest.mark.skipif(REAL_GPU, reason="they run by themselves on a real GPU"),
+]
 
 
-@pytest.mark.skipif(REAL_GPU, reason="they run by themselves on a real GPU")
-def test_pytorchs_cuda_tensors_on_the_emulator(tmp_path):
-    tests = (
-        Path(__file__).with_name(f"test_{name}.py")
-        for name in ("device_torch", "device_local", "device_mapped", "device_nan", "torch_graphs")
-    )
+def run_on_emulator(*names, **settings):
+    tests = (Path(__file__).with_name(f"test_{name}.py") for name in names)
     command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests
-    chip = {"EMU_CHIP": "sm_90"} if KERNELS else {}  # the daemon's, since bits are compared
-    environment = emulated_torch.environment(EMU_DEVICES=2, EMU_TRACE=tmp_path, **chip)
-    result = succeed(*command, env=environment)
+    result = succeed(*command, env=emulated_torch.environment(**settings))
     assert " passed" in result.stdout.splitlines()[-1], result.stdout
+
+
+def test_pytorchs_cuda_tensors_on_the_emulator(tmp_path):
+    chip = {"EMU_CHIP": "sm_90"} if KERNELS else {}  # the daemon's, since bits are compared
+    names = "device_torch", "device_local", "device_mapped", "device_nan", "torch_graphs"
+    run_on_emulator(*names, EMU_DEVICES=2, EMU_TRACE=tmp_path, **chip)
+
+
+def test_offsets_on_an_emulated_hopper():
+    """It has every family, and one batch can need both wgmma and mma."""
+    run_on_emulator("device_offsets", EMU_CHIP="sm_90")

@@ -84,14 +84,13 @@ def test_any_options_give_the_daemons_bits(cuda_daemon, use, monkeypatch, dtype)
 
 @pytest.mark.parametrize("case", LAYOUT_CASES, ids=lambda case: case.__name__)
 def test_the_cases_that_turn_on_layout(monkeypatch, case):
-    decode = attnd.flash_attn_with_kvcache
-
-    def decode_and_wait(*arguments, **keywords):
-        results = decode(*arguments, **keywords)
+    def call_and_wait(function, *arguments, **keywords):
+        results = function(*arguments, **keywords)
         attnd.synchronize()
         return results
 
-    monkeypatch.setattr(attnd, "flash_attn_with_kvcache", decode_and_wait)
+    for name in ("flash_attn_with_kvcache", "flash_attn_varlen_func", "attention"):
+        monkeypatch.setattr(attnd, name, partial(call_and_wait, getattr(attnd, name)))
     run_case_on_gpu(monkeypatch, case)
 
 
@@ -186,7 +185,7 @@ def test_offsets_on_the_cpu_are_captured_and_a_wait_is_refused():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         with pytest.raises(attnd.Unsupported, match="cannot capture a call whose offsets"):
-            attnd.attention(q, k, v, cu_seqlens_q=there, cu_seqlens_k=there)
+            attnd.attention(q, k, v, cu_seqlens_q=there, cu_seqlens_k=offsets)
         with pytest.raises(attnd.Unsupported, match="cannot capture new keys whose slots"):
             attnd.flash_attn_with_kvcache(
                 q[None, :1], k[None], v[None], k[None, :1], v[None, :1], cache_seqlens=3
@@ -225,6 +224,7 @@ def test_torch_compile_is_told_which_calls_it_may_capture(cuda_daemon, use, monk
 
     assert compiled_operators(dense, new_qkv()) == [True, True]
     assert compiled_operators(packed, new_qkv(), torch.tensor([0, 9])) == [False, False]
+    assert compiled_operators(packed, new_qkv(), torch.tensor([0, 9]).to(GPU)) == [True, True]
     with monkeypatch.context() as patch:
         patch.setenv("ATTND_STRICT", "1")
         assert compiled_operators(dense, new_qkv()) == [False, False]
