@@ -1,6 +1,7 @@
 # docker build --target cuda -t attnd:cuda .       the daemon, for NVIDIA GPUs; the default
 # docker build --target cpu -t attnd:cpu .         the daemon, without the CUDA back end
 # docker build --target worker -t attnd:worker .   with PyTorch, transformers and the Python package
+# docker build --target vllm --build-arg FRAMEWORK=vllm==0.36.0 -t attnd:vllm .   with vLLM too
 #
 # `--build-arg WORKER_BASE=cpu` builds the worker on the cpu image. docs/operations.md says how to run
 # the images, and docs/tested.md how far they have been tested.
@@ -94,7 +95,9 @@ USER 10001:10001
 # A separate stage, so that a change to attnd does not download these again. PyPI's PyTorch
 # includes the CUDA libraries that it needs.
 FROM python AS torch
-RUN pip install --no-cache-dir --no-compile torch transformers
+# Or vLLM, which pins a PyTorch of its own.
+ARG FRAMEWORK=torch
+RUN pip install --no-cache-dir --no-compile "$FRAMEWORK" transformers
 
 # The Python package's extension, for the libattnd of the worker's base.
 # hadolint ignore=DL3006
@@ -132,6 +135,18 @@ USER 10001:10001
 HEALTHCHECK NONE
 ENTRYPOINT ["tini", "--"]
 CMD ["python", "/opt/examples/generate.py"]
+
+# vLLM compiles kernels as it starts, and keeps them in its home.
+FROM worker AS vllm
+USER 0
+RUN { command -v vllm || ! echo "this target needs --build-arg FRAMEWORK=vllm==0.36.0"; } \
+ && apt-get update \
+ && apt-get install --yes --no-install-recommends g++ python3-dev \
+ && rm -rf /var/lib/apt/lists/*
+USER 10001:10001
+EXPOSE 8000
+ENTRYPOINT ["tini", "--", "vllm"]
+CMD ["serve", "--help"]
 
 # What `docker build .` makes.
 FROM cuda

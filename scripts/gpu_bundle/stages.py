@@ -186,6 +186,7 @@ class Stages:
                 "device_offsets",
                 "device_mapped",
                 "device_nan",
+                "device_vllm",
                 "torch_graphs",
             ]
         )

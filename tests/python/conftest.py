@@ -10,7 +10,7 @@ import torch
 pytest.register_assert_rewrite(
     *("cases", "daemons", "decoder", "groups", "guarded", "nodes", "oracle", "rank_wire"),
     "scraper",
-    *("simulation", "snapshots", "tiny_models", "wire", "workloads"),
+    *("simulation", "snapshots", "tiny_models", "vllm_pages", "wire", "workloads"),
 )
 
 import attnd  # noqa: E402

@@ -24,6 +24,7 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     TRITON_INTERPRET="1",
     VLLM_TARGET_DEVICE="cpu",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",  # else each rank wants a NUMA node
     VLLM_CACHE_ROOT=_home.name,
     VLLM_ENABLE_V1_MULTIPROCESSING="0",  # so that vLLM is imported only once
     # vLLM is to talk to nobody.

@@ -1,5 +1,6 @@
 """vLLM generates transformers' tokens with attnd's attention."""
 
+import os
 import pydoc_data.topics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,8 +125,14 @@ def test_the_kernels_run_in_vllm_though_a_daemon_is_named(llama, start_daemon, m
 
 
 def test_a_model_that_does_not_choose_attnd_keeps_vllms_attention(llama):
-    with pytest.raises(
-        AttributeError, match="_C.*cpu_attn|get_scheduler_metadata"
-    ):  # not in this wheel
-        with engine(llama, attention_backend=None, block_size=32) as llm:
-            generate(llm, random_prompts(4), 1)
+    with engine(llama, attention_backend=None, block_size=32) as llm:
+        layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        assert {each.attn_backend.get_name() for each in layers} == {"CPU_ATTN"}
+
+
+def test_batch_invariant_mode(llama, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("ATTND_INVARIANT", "0")  # so that it is restored
+    with engine(llama) as llm:
+        assert_agrees(llm, llama, random_prompts(40, 7), 4)
+    assert os.environ["ATTND_INVARIANT"] == "1"

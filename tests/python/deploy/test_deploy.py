@@ -100,10 +100,12 @@ def test_attnd_takes_an_image_s_settings(target, check_config):
     assert "tcp:0.0.0.0:9477" in printed
 
 
-def test_attnd_takes_compose_s_settings(check_config):
-    service = services("compose.yaml")["attnd"]
+@pytest.mark.parametrize("file", ["compose.yaml", "vllm.yaml"])
+def test_attnd_takes_compose_s_settings(file, check_config):
+    service = services(file)["attnd"]
     mounts = dict.fromkeys(volume.split(":")[1] for volume in service["volumes"])
-    assert "/snapshots" in check_config(service["command"], image_variables("cpu"), mounts)
+    printed = check_config(service["command"], image_variables("cpu"), mounts)
+    assert ("/snapshots" if file == "compose.yaml" else "/spill") in printed
 
 
 def test_attnd_takes_the_unit_s_settings(check_config):
@@ -126,10 +128,12 @@ def test_attnd_takes_a_pod_s_settings(pod, container, secrets, check_config):
         if mount["mountPath"] != "/dev/shm"
     }
     own = {variable["name"]: variable["value"] for variable in container.get("env", [])}
-    printed = check_config(container["args"], image_variables("cuda") | own, mounts)
+    target = container["image"].rpartition(":")[2]
+    printed = check_config(container["args"], image_variables(target) | own, mounts)
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert [port for port in ports.values() if f"0.0.0.0:{port}" not in printed] == []
-    for probe in ("livenessProbe", "readinessProbe"):
+    is_optional = any(each["name"] == "vllm" for each in pod["containers"])
+    for probe in ("livenessProbe", *([] if is_optional else ["readinessProbe"])):
         assert container[probe]["httpGet"]["port"] in ports
 
 
@@ -154,9 +158,11 @@ def test_a_pod_has_the_time_and_the_room_to_save_all_that_it_may_hold(name):
         assert int(first(r"storage: (\d+)Gi")) > held
 
 
-@pytest.mark.parametrize(("pod", "container"), [*containers("attnd"), *containers("worker")])
+@pytest.mark.parametrize(
+    ("pod", "container"), [*containers("attnd"), *containers("worker"), *containers("vllm")]
+)
 def test_a_pod_with_a_gpu_has_the_runtime_class(pod, container):
-    assert has_gpu(container)
+    assert has_gpu(container) != container["image"].endswith(":cpu")
     assert pod["runtimeClassName"] == "nvidia"
 
 
@@ -198,6 +204,14 @@ def test_compose_reads_its_files(files, target):
     assert merged["attnd"]["build"]["target"] == target
     assert merged["worker"]["build"]["args"] == {"WORKER_BASE": target}
     assert merged["worker"]["command"] == services(*files)["worker"]["command"]
+
+
+@pytest.mark.deploy
+def test_compose_reads_the_vllm_file():
+    merged = yaml.safe_load(
+        run(tool("docker-compose"), f"--file={COMPOSE / 'vllm.yaml'}", "config")
+    )
+    assert merged["services"]["vllm"]["build"]["target"] == "vllm"
 
 
 @pytest.mark.deploy

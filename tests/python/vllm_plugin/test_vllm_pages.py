@@ -1,0 +1,84 @@
+"""The vLLM back end's attention on the CPU, without vLLM. `make test-vllm` runs it in vLLM."""
+
+import importlib.metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import attnd
+import attnd.vllm
+from attnd.vllm._attention import in_this_process
+from attnd.vllm._pool import daemon_kernels
+from drawing import seeded
+from vllm_pages import LAYOUTS, Runner, draw_options, draw_requests
+
+DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_mixed_batch_in_each_of_vllms_layouts(layout):
+    for rng in seeded(layout, 8):
+        runner = Runner(layout, rng.choice(DTYPES), 160, **draw_options(rng))
+        batch = runner.schedule(draw_requests(rng, 160), causal=rng.random() < 0.8)
+        runner.attend(in_this_process(-1), batch)
+        runner.check()
+
+
+def config(**options):
+    transfer = SimpleNamespace(kv_connector="AttndConnector", kv_connector_extra_config=options)
+    return SimpleNamespace(kv_transfer_config=transfer)
+
+
+def attend_in_daemon(kernels, runner):
+    batch = runner.schedule([(20, 50), (1, 100)])
+    return kernels.attend(runner.layer, runner.q, runner.cache, batch, runner.out), batch
+
+
+def test_the_daemon_gives_the_same_bits_until_it_dies(start_daemon):
+    daemon = start_daemon()
+    kernels = daemon_kernels(config(kernels="daemon", address=daemon.unix))
+    with kernels:
+        runner = Runner("LBNHC", torch.bfloat16, 24)
+    done, batch = attend_in_daemon(kernels, runner)
+    assert done
+    assert int(daemon.device()["launches"]) == 1
+    theirs = runner.out.clone()
+    runner.attend(in_this_process(-1), batch)
+    assert torch.equal(runner.out, theirs)
+
+    daemon.kill()
+    done, batch = attend_in_daemon(kernels, runner)
+    assert not done
+    runner.attend(in_this_process(-1), batch)
+    runner.check()
+
+
+@pytest.mark.parametrize("why", ["tcp", "allocated elsewhere"])
+def test_the_daemons_kernels_never_copy_the_cache(daemon, why):
+    address = daemon.tcp if why == "tcp" else daemon.unix
+    kernels = daemon_kernels(config(kernels="daemon", address=address))
+    runner = Runner("LBNHC", torch.float32, 24)
+    if why == "tcp":
+        with kernels:
+            runner = Runner("LBNHC", torch.float32, 24)
+    with pytest.raises(attnd.Unsupported, match="needs a daemon on a Unix socket"):
+        attend_in_daemon(kernels, runner)
+
+
+def test_where_the_kernels_run_is_checked():
+    assert daemon_kernels(SimpleNamespace(kv_transfer_config=None)) is None
+    assert daemon_kernels(config(address="unix:/nowhere")) is None
+    with pytest.raises(attnd.InvalidArgument, match="kernels is 'demon'"):
+        daemon_kernels(config(kernels="demon"))
+    with pytest.raises(attnd.InvalidArgument, match="ATTND_ADDRESS"):
+        daemon_kernels(config(kernels="daemon"))
+
+
+@pytest.mark.parametrize("version", ["0.35.2", "0.360.0", "1.36.0"])
+def test_another_vllm_is_told_which_to_install(version, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    with pytest.raises(attnd.Unsupported, match=rf"this is {version}.*vllm==0\.36"):
+        attnd.vllm.check_version()
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.36.1+cu130")
+    attnd.vllm.check_version()
