@@ -22,6 +22,13 @@ def check_version() -> None:
         )
 
 
+def _registered_backend() -> object:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    register()
+    return AttentionBackendEnum[NAME]
+
+
 def register() -> None:
     """Adds to vLLM's choices, and changes nothing for an engine that makes none of them."""
     try:
@@ -33,4 +40,6 @@ def register() -> None:
 
     if NAME not in AttentionBackendEnum.__members__:
         register_backend(NAME, "attnd.vllm._backend.Backend")
+        # A spawned worker unpickles its config before it loads the plug-ins.
+        AttentionBackendEnum[NAME].__reduce_ex__ = lambda _: (_registered_backend, ())
         register_backend(AttentionBackendEnum.CPU_ATTN, "attnd.vllm._cpu_choice.Backend")
