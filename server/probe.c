@@ -174,6 +174,13 @@ static bool run_self_test(void *state, fault *why)
     const kernel_set *kernels = &task->kernels;
     cuda_options options = {kernels->ordinal, 1U << kernels->family, task->config->invariant,
                             task->config->hang_timeout};
+    const char *verdict = task->config->verdict; // NULL in `attnd serve`
+    if (!kernels->isa && verdict && *verdict) {  // only a worker plans calls on the GPU
+        snprintf(task->progress.running, sizeof task->progress.running, "a plan on the GPU");
+        if (!cuda_check_device_plan(&options, why))
+            return false;
+        *task->progress.running = '\0';
+    }
     attn_backend *backend = kernels->isa
                                 ? cpu_backend_create(kernels->isa, task->config->threads, why)
                                 : cuda_backend_create(&options, why);

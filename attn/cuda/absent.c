@@ -22,6 +22,11 @@ attn_backend *cuda_backend_create(const cuda_options *options, fault *why)
     return NULL;
 }
 
+bool cuda_check_device_plan(const cuda_options *options, fault *why)
+{
+    return cuda_backend_create(options, why) != NULL;
+}
+
 cuda_local *cuda_local_open(int ordinal, unsigned families, bool invariant, fault *why)
 {
     (void)ordinal, (void)families, (void)invariant;

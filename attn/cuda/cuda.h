@@ -85,6 +85,10 @@ typedef struct {
 
 attn_backend *cuda_backend_create(const cuda_options *options, fault *why);
 
+// Tests the kernels that plan a worker's calls on the GPU. It is for a child process, since it
+// keeps the GPU open.
+bool cuda_check_device_plan(const cuda_options *options, fault *why);
+
 // See attn_segment_ops, and pages.h for the layout.
 #define CUDA_PAGE_LAYOUT "cuda/1"
 // Its layer_bytes, which needs no back end.

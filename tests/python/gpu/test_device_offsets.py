@@ -5,7 +5,9 @@ Like test_device_torch.py, it needs a GPU and TEST_REAL_GPU=1, or test_device_em
 
 import itertools
 import math
+import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ from test_device_local import (  # noqa: F401 (the fixture)
     needs_emulator,
     planned_on_the_host,
 )
-from test_device_torch import BF16, FP16, GPU, small
+from test_device_torch import BF16, FP16, GPU, reports_of, small
 from test_torch_graphs import captured
 
 INPUTS = "q", "k", "v", "bias", "sinks"
@@ -223,6 +225,26 @@ def test_what_the_gpu_cannot_plan_goes_to_the_host_or_says_why_not():
         with pytest.raises(attnd.Unsupported, match=r"cannot capture this call; .* 2\^24 keys"):
             call()
     assert call().cpu().eq(1).all()
+
+
+def test_every_family_has_passed_this_workers_check():
+    """Else the tests here would have run on the others alone. Only a full pass is remembered."""
+    attnd.attention(*small())
+    assert list(Path(os.environ["XDG_CACHE_HOME"]).glob("attnd/checked-*"))
+
+
+@needs_emulator
+def test_a_worker_drops_a_family_whose_plan_on_the_gpu_fails(tmp_path):
+    worker = """
+        x, cu = torch.ones(130, 1, 16).half().cuda(), torch.tensor([0, 130]).cuda()
+        out = attnd.flash_attn_varlen_func(x, x, x, cu, cu, 130, 130)
+        print(json.dumps(out.cpu().unique().tolist()))
+    """
+    settings = {"EMU_CHIP": "sm_90", "ATTND_CUDA_KERNELS": "wgmma+general", "EMU_WRONG": "plan_tma"}
+    reports, errors = reports_of(worker, XDG_CACHE_HOME=str(tmp_path), **settings)
+    assert "the wgmma kernels failed their check on cuda:0" in errors
+    assert "a plan on the GPU" in errors
+    assert reports == [(1,)]
 
 
 # With pages
