@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama
 
 import attnd
 import attnd.hf
-from attnd.hf import _model_hash
+from attnd import _checksum
 from tiny_models import assert_same_generation, batch, build, generate, generate_shared, twins
 
 pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("error:attnd")]
@@ -197,7 +197,7 @@ def test_a_gpus_checksum_covers_every_part_of_every_tensor(offset):
     tensors += [torch.ones(6, 6).T, torch.ones(1, 4)[:, 0], torch.tensor(True)]
 
     def checksum():
-        return _model_hash._shrink([_model_hash._shrink(tensors, 0)], 1).numpy().tobytes()
+        return _checksum._shrink([_checksum._shrink(tensors, 0)], 1).numpy().tobytes()
 
     seen = [checksum()]
     for tensor in tensors:
@@ -210,19 +210,19 @@ def test_a_gpus_checksum_covers_every_part_of_every_tensor(offset):
 def test_the_checksum_depends_on_every_piece_and_not_on_threads_or_strides():
     piece = 1 << 20
     tensors = [torch.ones(size, dtype=torch.uint8) for size in (3, 0, piece, 2 * piece + 1, 6)]
-    seen = [_model_hash.checksum(tensors)]
+    seen = [_checksum.checksum(tensors)]
     for tensor in tensors:
         for place in {0, piece - 1, piece, len(tensor) - 1}:
             if 0 <= place < len(tensor):
                 tensor[place] = 0
-                seen.append(_model_hash.checksum(tensors))
+                seen.append(_checksum.checksum(tensors))
     assert len(set(seen)) == len(seen) == 11
 
     strided = [each.repeat_interleave(2)[::2] if i % 2 else each for i, each in enumerate(tensors)]
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 2)
     try:
-        assert _model_hash.checksum(tensors) == _model_hash.checksum(strided) == seen[-1]
+        assert _checksum.checksum(tensors) == _checksum.checksum(strided) == seen[-1]
     finally:
         torch.set_num_threads(threads)
 
@@ -408,8 +408,8 @@ def test_a_cache_refuses_a_pass_after_an_optimizer_step_but_not_after_an_idle_wr
 
 
 def test_a_generation_hashes_the_weights_no_more_often_for_being_long(shared, monkeypatch):
-    hashed, model, real_hash = [], build("llama"), _model_hash._hash
-    monkeypatch.setattr(_model_hash, "_hash", lambda each: hashed.extend(each) or real_hash(each))
+    hashed, model, real_hash = [], build("llama"), _checksum._hash
+    monkeypatch.setattr(_checksum, "_hash", lambda each: hashed.extend(each) or real_hash(each))
 
     def reads(call, *arguments, **options):
         hashed.clear()

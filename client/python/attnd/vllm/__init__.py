@@ -10,6 +10,7 @@ import warnings
 import attnd
 
 NAME = "ATTND"
+CONNECTOR = "AttndConnector"
 TESTED_VERSION = "0.36"  # vLLM's interfaces change with each minor release
 
 
@@ -36,6 +37,7 @@ def register() -> None:
     except attnd.Unsupported as error:
         warnings.warn(f"--attention-backend {NAME} is not available: {error}", stacklevel=1)
         return
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if NAME not in AttentionBackendEnum.__members__:
@@ -43,3 +45,13 @@ def register() -> None:
         # A spawned worker unpickles its config before it loads the plug-ins.
         AttentionBackendEnum[NAME].__reduce_ex__ = lambda _: (_registered_backend, ())
         register_backend(AttentionBackendEnum.CPU_ATTN, "attnd.vllm._cpu_choice.Backend")
+        KVConnectorFactory.register_connector(CONNECTOR, __name__, CONNECTOR)
+
+
+def __getattr__(name: str) -> object:
+    if name != CONNECTOR:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_version()  # before another version's modules fail to import
+    from ._connector import AttndConnector
+
+    return AttndConnector
