@@ -87,16 +87,16 @@ static void print_caches(FILE *to, const Attnd__Status *status)
     int width = (int)strlen("CACHE");
     for (size_t i = 0; i < status->n_caches; i++)
         width = (int)max64(width, (int64_t)strlen(label_cache(status->caches[i]).text));
-    fprintf(to, "\n%-*s  %9s  %10s  %10s  %10s  %10s  %9s  %9s  %13s%s\n", width, "CACHE",
-            "SEQUENCES", "TOKENS", "PAGES USED", "PAGES FREE", "MEMORY", "EVICTABLE", "OFFLOADED",
-            "PREFIX TOKENS", show_device ? "  DEVICE" : "");
+    fprintf(to, "\n%-*s  %9s  %10s  %10s  %10s  %10s  %9s  %9s  %9s  %13s%s\n", width, "CACHE",
+            "SEQUENCES", "TOKENS", "PAGES USED", "PAGES FREE", "MEMORY", "EVICTABLE", "SPILLED",
+            "OFFLOADED", "PREFIX TOKENS", show_device ? "  DEVICE" : "");
     for (size_t i = 0; i < status->n_caches; i++) {
         const Attnd__CacheStats *cache = status->caches[i];
-        fprintf(to, "%-*s  %9ld  %10ld  %10ld  %10ld  %10s  %9ld  %9ld  %13ld%s%s\n", width,
+        fprintf(to, "%-*s  %9ld  %10ld  %10ld  %10ld  %10s  %9ld  %9ld  %9ld  %13ld%s%s\n", width,
                 label_cache(cache).text, cache->sequences, cache->tokens, cache->pages_used,
                 cache->pages_free, format_size(cache->bytes_used).text, cache->pages_evictable,
-                cache->sequences_offloaded, cache->prefix_tokens, show_device ? "  " : "",
-                show_device ? cache->device : "");
+                cache->pages_spilled, cache->sequences_offloaded, cache->prefix_tokens,
+                show_device ? "  " : "", show_device ? cache->device : "");
     }
 }
 
@@ -111,7 +111,8 @@ static void print_tenants(FILE *to, const Attnd__Status *status)
         const Attnd__TenantStatus *row = status->tenants[i];
         fprintf(to, "%-*s  %7ld  %6ld  %10s  %10s  %10s  %11s\n", width, row->name, row->clients,
                 row->caches, format_size(row->kv_bytes_taken).text,
-                format_size(row->kv_bytes_limit).text, format_size(row->spill_bytes_taken).text,
+                format_size(row->kv_bytes_limit).text,
+                format_size(row->spill_bytes_taken + row->spilled_prefix_bytes).text,
                 format_size(row->spill_bytes_limit).text);
     }
 }

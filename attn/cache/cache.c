@@ -68,9 +68,7 @@ kv_cache *kv_cache_create(page_budget *budget, const kv_config *config, fault *w
 void kv_cache_destroy(kv_cache *cache)
 {
     if (cache->groups) {
-        EACH_FREE_LIST (free_list, cache)
-            while (free_list->evictable > 0)
-                prefix_evict(free_list);
+        prefix_forget_all(&cache->prefixes);
         for (int64_t group = 0; group < cache->group_count; group++)
             page_pool_destroy(&cache->groups[group].pool);
     }

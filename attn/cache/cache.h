@@ -14,7 +14,7 @@
 //
 // The modules of this folder, each built on those before it:
 //   config, step_view, segments, pool, prefix, cache, page_table, sequence, offload, file, read,
-//   compact, reclaim, step
+//   compact, reclaim, spill, step
 #pragma once
 
 #include "attn/cache/config.h"
@@ -92,6 +92,23 @@ static inline kv_group *kv_group_of(const page_free_list *free_list)
 static inline int64_t kv_cache_first_needed(const kv_cache *cache, int64_t group, int64_t length)
 {
     return kv_first_visible(cache->groups[group].window, length);
+}
+
+// A window keeps at least one token more than it needs. A client that resumes the sequence has no
+// logits, so it must be able to compute the last token again, and any sequence can be forked under
+// a name.
+static inline int64_t kv_cache_first_page_to_keep(const kv_cache *cache, int64_t group,
+                                                  int64_t length)
+{
+    return kv_cache_first_needed(cache, group, length - max64(cache->config.rollback, 1)) /
+           cache->config.page_size;
+}
+
+// The size of one token's records (see attn/backend.h) in a group.
+static inline int64_t kv_cache_token_bytes(const kv_cache *cache, int64_t group)
+{
+    const kv_group *g = &cache->groups[group];
+    return g->layers * g->kv.heads * attn_record_bytes(&g->kv);
 }
 
 static inline attn_page_format kv_cache_page_format(const kv_cache *cache, int64_t group)

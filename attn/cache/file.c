@@ -63,21 +63,15 @@ bool kv_write_at(int descriptor, const void *from, int64_t bytes, int64_t offset
 
 // ---- Chunks ----
 
-static int64_t token_bytes(const kv_cache *cache, int64_t group)
-{
-    const kv_group *g = &cache->groups[group];
-    return g->layers * g->kv.heads * attn_record_bytes(&g->kv);
-}
-
 static int64_t chunk_tokens(const kv_cache *cache, int64_t group)
 {
-    return max64(CHUNK_BYTES / token_bytes(cache, group), 1);
+    return max64(CHUNK_BYTES / kv_cache_token_bytes(cache, group), 1);
 }
 
 int64_t kv_file_group_bytes(const kv_cache *cache, int64_t group, int64_t tokens)
 {
     int64_t bytes = ceil_div(tokens, chunk_tokens(cache, group)) * CHECKSUM_BYTES;
-    return add_product(&bytes, tokens, token_bytes(cache, group)) ? bytes : INT64_MAX;
+    return add_product(&bytes, tokens, kv_cache_token_bytes(cache, group)) ? bytes : INT64_MAX;
 }
 
 typedef struct {
@@ -97,7 +91,7 @@ static attn_span place_in(const kv_backing *backing, const chunk *c)
         offset += kv_file_group_bytes(c->cache, group, backing->length - backing->first[group]);
     offset += kv_file_group_bytes(c->cache, c->group, c->tokens.begin - backing->first[c->group]);
     int64_t tokens = min64(chunk_tokens(c->cache, c->group), backing->length - c->tokens.begin);
-    return (attn_span){offset, offset + tokens * token_bytes(c->cache, c->group)};
+    return (attn_span){offset, offset + tokens * kv_cache_token_bytes(c->cache, c->group)};
 }
 
 static uint64_t chunk_checksum(const kv_backing *backing, attn_span place, const chunk *c)
@@ -162,7 +156,7 @@ static bool load_chunk(const kv_sequence *sequence, const chunk *c, fault *why)
         part.end = next_token(sequence, c, part.begin, true);
         int64_t count =
             attn_table_runs(&sequence->tables[c->group].view, format.page_size, part, c->runs);
-        int64_t skipped = (part.begin - c->tokens.begin) * token_bytes(c->cache, c->group);
+        int64_t skipped = (part.begin - c->tokens.begin) * kv_cache_token_bytes(c->cache, c->group);
         ok = attn_write_tokens(backend, &format, c->runs, count, c->records + skipped, why);
     }
     return ok;
@@ -185,8 +179,8 @@ static bool transfer_group(const transfer *t, int source, int64_t group, fault *
     int64_t stride = chunk_tokens(t->cache, group);
     int64_t max_tokens = min64(stride, stored);
     chunk c = {t->cache, group, .source = source};
-    c.records =
-        allocate(max_tokens * token_bytes(t->cache, group) + CHECKSUM_BYTES, 1, "a chunk", why);
+    c.records = allocate(max_tokens * kv_cache_token_bytes(t->cache, group) + CHECKSUM_BYTES, 1,
+                         "a chunk", why);
     c.runs = allocate(attn_table_max_runs(t->cache->config.page_size, max_tokens), sizeof *c.runs,
                       "a chunk", why);
     bool ok = c.records && c.runs;
@@ -231,7 +225,7 @@ bool kv_file_load(const kv_sequence *sequence, fault *why)
 static bool gathers_layers(const kv_cache *cache, int64_t group)
 {
     int64_t layers = cache->groups[group].layers;
-    return layers > 1 && token_bytes(cache, group) / layers >= MIN_GATHERED_BYTES;
+    return layers > 1 && kv_cache_token_bytes(cache, group) / layers >= MIN_GATHERED_BYTES;
 }
 
 // layer_checksums is [groups that gather, their chunks, their layers]. 0 means not yet known.
@@ -252,7 +246,7 @@ bool kv_file_prepare_layer(const kv_sequence *sequence, int64_t layer, int64_t *
     kv_backing *backing = sequence->offloaded;
     int64_t group = cache->layers[layer].group;
     int64_t tokens = min64(chunk_tokens(cache, group), backing->length - backing->first[group]);
-    *buffer_bytes = tokens * token_bytes(cache, group) + CHECKSUM_BYTES;
+    *buffer_bytes = tokens * kv_cache_token_bytes(cache, group) + CHECKSUM_BYTES;
     if (!backing->layer_checksums)
         backing->layer_checksums = allocate(checksums_before(backing, cache, cache->group_count),
                                             CHECKSUM_BYTES, "checksums", why);
@@ -261,7 +255,7 @@ bool kv_file_prepare_layer(const kv_sequence *sequence, int64_t layer, int64_t *
 
 static uint64_t layer_checksum(const chunk *c, int64_t index)
 {
-    int64_t pitch = token_bytes(c->cache, c->group);
+    int64_t pitch = kv_cache_token_bytes(c->cache, c->group);
     int64_t bytes = pitch / c->cache->groups[c->group].layers;
     uint64_t sum = 0;
     for (int64_t i = 0; i < attn_span_length(c->tokens); i++)
@@ -288,7 +282,7 @@ static bool read_layer_of_chunk(const kv_backing *backing, const chunk *c, int64
         return ok;
     }
     attn_span place = place_in(backing, c);
-    int64_t pitch = token_bytes(c->cache, c->group);
+    int64_t pitch = kv_cache_token_bytes(c->cache, c->group);
     for (int64_t at = index * (pitch / layers); at < attn_span_length(place); at += pitch)
         if (!kv_read_at(c->source, c->records + at, pitch / layers, place.begin + at, why))
             return false;
@@ -310,7 +304,7 @@ bool kv_file_read_layer(const kv_sequence *sequence, int64_t layer, attn_span *t
     tokens->end = min64(tokens->end, c.tokens.end);
 
     const attn_kv_shape *kv = &cache->groups[at.group].kv;
-    int64_t pitch = token_bytes(cache, at.group);
+    int64_t pitch = kv_cache_token_bytes(cache, at.group);
     *records = (attn_rows){buffer + skipped * pitch + at.index * kv->heads * attn_record_bytes(kv),
                            pitch, attn_record_bytes(kv)};
 

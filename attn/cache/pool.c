@@ -247,6 +247,15 @@ void page_release(attn_page page)
     page_slab_release(page);
 }
 
+void page_release_as_oldest(attn_page page)
+{
+    page_record *record = page_record_of(page);
+    if (--record->references > 0)
+        return;
+    count_pages(page, -1, 1);
+    list_append(page.slab->free_list->lru.next, &record->cached->link); // before the first
+}
+
 bool page_is_shared(attn_page page)
 {
     const page_record *record = page_record_of(page);
@@ -263,7 +272,7 @@ void page_mark_cached(attn_page page, cached_page *cached, void *owner)
     page_record *record = page_record_of(page);
     if (record->cached)
         return;
-    *cached = (cached_page){page, owner};
+    *cached = (cached_page){page, owner, .copy = cached->copy};
     record->cached = cached;
 }
 
@@ -335,6 +344,12 @@ void page_tally_add_weak_ref(page_tally *tally, page_weak_ref *weak_ref, int64_t
     tally->pages[free_list_for(tally->pool, index)] +=
         weak_ref->last_scan != tally->pool->budget->scans;
     weak_ref->last_scan = tally->pool->budget->scans;
+}
+
+void page_tally_want(const page_tally *tally)
+{
+    for (int i = 0; i < tally->pool->free_list_count; i++)
+        tally->pool->free_lists[i].wanted = tally->pages[i];
 }
 
 void page_need_add(page_need *need, const page_tally *tally)

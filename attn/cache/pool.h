@@ -43,6 +43,8 @@ typedef struct page_budget {
     int64_t shortage[PAGE_MAX_PLACEMENTS]; // of the step that was last refused
     bool blocked_by_pins;                  // that step would have fitted if no slab were pinned
     const void *claimant;                  // for the store: the step that waits for those pins
+    bool spills_first;                     // a page must have a copy before it is evicted
+    struct page_free_list *unspilled;      // whose oldest page had none, for that step; or NULL
 } page_budget;
 
 // A pool's slabs in one placement. A pool whose pages are in every placement has a single one.
@@ -91,9 +93,16 @@ struct page_pool {
 typedef struct {
     attn_page page; // its memory is NULL if there is none
     void *owner;
-    list link;          // in an LRU list, while the page is evictable
-    int64_t idle_since; // by the budget's clock
+    list link;                // in an LRU list, while the page is evictable
+    int64_t idle_since;       // by the budget's clock
+    struct prefix_copy *copy; // or NULL: see prefix.h
 } cached_page;
+
+// The least recently used of its evictable pages. It must have one.
+static inline cached_page *page_oldest(const page_free_list *free_list)
+{
+    return CONTAINER_OF(free_list->lru.next, cached_page, link);
+}
 
 // A weak reference to the contents of a full page, for offloaded sequences that may want to share
 // them again. When the page has been freed, it is pointed at the next that they are loaded into.
@@ -156,6 +165,8 @@ void page_free_list_add_bytes(const page_free_list *free_list, int64_t pages, in
 bool page_pool_take(page_pool *pool, int64_t index, attn_page *page, fault *why);
 void page_retain(attn_page page);
 void page_release(attn_page page);
+// For a cached page that was the oldest when it was retained: it gets its age and place back.
+void page_release_as_oldest(attn_page page);
 
 // Whether it has several references, is cached or has a weak reference. It is then copy-on-write.
 bool page_is_shared(attn_page page);
@@ -220,6 +231,8 @@ void page_tally_add(page_tally *tally, attn_span pages);
 void page_tally_add_once(page_tally *tally, attn_page page);
 // Likewise for the page that an empty weak reference would be given, as logical page `index`.
 void page_tally_add_weak_ref(page_tally *tally, page_weak_ref *weak_ref, int64_t index);
+// Sets `wanted` in its pool's free lists.
+void page_tally_want(const page_tally *tally);
 
 // What the tallies of several pools would take from a budget. Zero it to start. Sums stop at
 // INT64_MAX.

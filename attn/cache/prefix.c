@@ -115,12 +115,43 @@ void prefix_insert(prefix_node *node, int64_t group, attn_page page)
     if (cached->page.memory)
         return;
     page_mark_cached(page, cached, node);
-    node->references += cached->page.memory != NULL;
+    if (cached->page.memory) {
+        node->references++;
+        prefix_drop_copy(cached);
+    }
+}
+
+void prefix_add_copy(cached_page *cached, prefix_copy *copy)
+{
+    prefix_node *node = cached->owner;
+    node->references++;
+    node->tree->copies++;
+    cached->copy = copy;
+    copy->of = cached;
+}
+
+// Returns whether there was one, whose reference to the node the caller must then release.
+static bool detach_copy(cached_page *cached)
+{
+    prefix_copy *copy = cached->copy;
+    if (!copy)
+        return false;
+    ((prefix_node *)cached->owner)->tree->copies--;
+    cached->copy = NULL;
+    copy->of = NULL;
+    copy->on_drop(copy);
+    return true;
+}
+
+void prefix_drop_copy(cached_page *cached)
+{
+    if (detach_copy(cached))
+        release(cached->owner);
 }
 
 void prefix_evict(page_free_list *free_list)
 {
-    cached_page *cached = CONTAINER_OF(free_list->lru.next, cached_page, link);
+    cached_page *cached = page_oldest(free_list);
     page_evict(cached);
     release(cached->owner);
 }
@@ -141,14 +172,25 @@ void prefix_forget(prefix_node *top)
     for (prefix_assign(&node, top); node;) {
         unindex(node);
         for (cached_page *cached = node->pages; cached < node->pages + node->tree->group_count;
-             cached++)
+             cached++) {
+            node->references -= detach_copy(cached);
             if (cached->page.memory) {
                 page_evict(cached);
                 node->references--;
             }
+        }
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): `top` lives while it has a child
         prefix_node *next = next_below(top, node);
         next->references += next != top;
         release(node);
         node = next != top ? next : NULL;
     }
+}
+
+// A tsearch tree's node begins with its key.
+void prefix_forget_all(prefix_tree *tree)
+{
+    while (tree->index)
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a node leaves the index before it is freed
+        prefix_forget(prefix_ancestor(*(prefix_node **)tree->index, -1));
 }

@@ -113,8 +113,7 @@ bool kv_reclaim_check(kv_reclaim *reclaim, kv_cache *cache)
 static void queue_by_age(priority_queue *queue, page_free_list *free_list)
 {
     if (free_list->evictable > 0)
-        priority_add(queue, &free_list->oldest,
-                     CONTAINER_OF(free_list->lru.next, cached_page, link)->idle_since, 0);
+        priority_add(queue, &free_list->oldest, page_oldest(free_list)->idle_since, 0);
 }
 
 static page_free_list *take_oldest(priority_queue *queue)
@@ -124,7 +123,19 @@ static page_free_list *take_oldest(priority_queue *queue)
     return free_list;
 }
 
-static void evict_to_cap(page_pool *pool)
+// False if the page must be spilled first, and so it is for the next two functions.
+static bool evict_oldest(page_free_list *free_list)
+{
+    page_budget *budget = free_list->pool->budget;
+    if (budget->spills_first && !prefix_is_spilled(page_oldest(free_list))) {
+        budget->unspilled = free_list;
+        return false;
+    }
+    prefix_evict(free_list);
+    return true;
+}
+
+static bool evict_to_cap(page_pool *pool)
 {
     int64_t excess = pool->pages_used + pool->pages_evictable - pool->max_pages;
     for (int i = 0; i < pool->free_list_count; i++)
@@ -134,16 +145,18 @@ static void evict_to_cap(page_pool *pool)
         queue_by_age(&queue, &pool->free_lists[i]);
     for (; excess > 0 && queue.first; excess--) {
         page_free_list *free_list = take_oldest(&queue);
-        prefix_evict(free_list);
+        if (!evict_oldest(free_list))
+            return false;
         queue_by_age(&queue, free_list);
     }
+    return true;
 }
 
 // LRU eviction across all the budget's caches. The pages evicted from another pool count only once
 // they are worth a compaction, or else each page that changed pools would cost the copy of a slab.
 // So eviction stays with the free list of the oldest page until then, but never evicts more than a
 // slab beyond the need.
-static void evict_to_limits(const kv_reclaim *reclaim)
+static bool evict_to_limits(const kv_reclaim *reclaim)
 {
     page_budget *budget = reclaim->cache->budget;
     int64_t excess[PAGE_MAX_PLACEMENTS];
@@ -167,7 +180,8 @@ static void evict_to_limits(const kv_reclaim *reclaim)
             continue;
         }
         int64_t before = size_if_worth_compacting(free_list);
-        prefix_evict(free_list);
+        if (!evict_oldest(free_list))
+            return false;
         int64_t gain = before - size_if_worth_compacting(free_list);
         page_free_list_add_bytes(free_list, -gain, excess);
         page_free_list_add_bytes(free_list, -1, max_eviction);
@@ -176,6 +190,7 @@ static void evict_to_limits(const kv_reclaim *reclaim)
             free_list = NULL;
         }
     }
+    return true;
 }
 
 // ---- Adding slabs ----
@@ -249,11 +264,13 @@ bool kv_reclaim_run(kv_reclaim *reclaim, fault *why)
 {
     kv_cache *cache = reclaim->cache;
     for (int64_t group = 0; group < cache->group_count; group++)
-        evict_to_cap(&cache->groups[group].pool);
+        if (!evict_to_cap(&cache->groups[group].pool))
+            return FAIL(why, FAULT_OUT_OF_PAGES, "too few pages");
     for (;;) {
         int64_t excess[PAGE_MAX_PLACEMENTS];
         if (reclaim->is_short) {
-            evict_to_limits(reclaim);
+            if (!evict_to_limits(reclaim))
+                return FAIL(why, FAULT_OUT_OF_PAGES, "too few pages");
             if (find_excess_now(reclaim, excess)) {
                 kv_compaction_plan(cache->budget, excess);
                 return FAIL(why, FAULT_OUT_OF_PAGES, "too few pages");

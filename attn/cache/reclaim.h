@@ -6,6 +6,9 @@
 // A compaction takes a while. So the step fails with FAULT_OUT_OF_PAGES, and leaves that work in
 // budget->compaction. Its caller runs that, or waits for whoever does, and tries again.
 //
+// So does spilling. While budget->spills_first is set, eviction stops at a page that has no copy
+// (see prefix.h), and the step fails likewise, with that page's free list in budget->unspilled.
+//
 // The free pages of a pinned slab cannot be reclaimed. If only that prevents the step, a refusal
 // sets budget->blocked_by_pins, and `pins_block_step` in the caches that have the pins.
 #pragma once

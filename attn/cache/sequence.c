@@ -41,16 +41,6 @@ void kv_backing_release(kv_backing *backing)
 
 // ---- Bookkeeping ----
 
-// A window keeps at least one token more than it needs. A client that resumes the sequence has no
-// logits, so it must be able to compute the last token again, and any sequence can be forked under
-// a name.
-static int64_t first_page_to_keep(const kv_sequence *sequence, int64_t group, int64_t length)
-{
-    const kv_config *config = &sequence->cache->config;
-    return kv_cache_first_needed(sequence->cache, group, length - max64(config->rollback, 1)) /
-           config->page_size;
-}
-
 // Adds the sequence to its cache's counts, or with -1 takes it out.
 static void add_to_counts(const kv_sequence *sequence, int64_t sign)
 {
@@ -72,8 +62,7 @@ void kv_sequence_pin(kv_sequence *sequence)
     sequence->pinned = true;
 }
 
-// Puts it in the budget's LRU list if it can be offloaded. One that is there keeps its place.
-static void requeue(kv_sequence *sequence)
+void kv_sequence_requeue(kv_sequence *sequence)
 {
     if (sequence->step || sequence->frozen)
         return;
@@ -96,7 +85,7 @@ static void set_length_and_offloaded(kv_sequence *sequence, int64_t length, kv_b
     sequence->length = length;
     sequence->offloaded = backing;
     add_to_counts(sequence, 1);
-    requeue(sequence);
+    kv_sequence_requeue(sequence);
 }
 
 // ---- Creating ----
@@ -122,19 +111,18 @@ kv_sequence *kv_sequence_create(kv_cache *cache, fault *why)
     return sequence;
 }
 
-// The deepest node along the sequence's ids at which every group has the pages of its window.
-static prefix_node *longest_match(const kv_sequence *sequence)
+prefix_node *kv_longest_match(const kv_cache *cache, prefix_node *root, const int64_t *ids,
+                              int64_t count, bool with_copies)
 {
-    kv_cache *cache = sequence->cache;
     int64_t size = cache->config.page_size;
     int64_t cached_from[KV_MAX_LAYERS] = {0};
     prefix_node *best = NULL;
-    prefix_node *node = sequence->last_node;
-    while (node && (node->depth + 1) * size < sequence->ids.count &&
-           (node = prefix_child(node, sequence->ids.at + node->depth * size, false))) {
+    prefix_node *node = root;
+    while (node && (node->depth + 1) * size < count &&
+           (node = prefix_child(node, ids + node->depth * size, false))) {
         bool complete = true;
         for (int64_t group = 0; group < cache->group_count; group++) {
-            if (!node->pages[group].page.memory)
+            if (!prefix_has_page(node, group, with_copies))
                 cached_from[group] = node->depth;
             complete &= cached_from[group] <=
                         kv_cache_first_needed(cache, group, node->depth * size) / size;
@@ -145,11 +133,11 @@ static prefix_node *longest_match(const kv_sequence *sequence)
 }
 
 // Shares the cached pages that end at `last`, as far back as the group's window needs them.
-static bool adopt_prefix(kv_sequence *sequence, int64_t group, const prefix_node *last, fault *why)
+static bool adopt_prefix(kv_sequence *sequence, int64_t group, prefix_node *last, fault *why)
 {
     kv_cache *cache = sequence->cache;
     int64_t size = cache->config.page_size;
-    int64_t wanted = first_page_to_keep(sequence, group, last->depth * size);
+    int64_t wanted = kv_cache_first_page_to_keep(cache, group, last->depth * size);
     const prefix_node *before = last;
     while (before->depth > wanted && before->pages[group].page.memory)
         before = before->parent;
@@ -160,9 +148,10 @@ static bool adopt_prefix(kv_sequence *sequence, int64_t group, const prefix_node
     table->view.first = before->depth;
     table->first_token = before->depth * size;
     table->count = last->depth - before->depth;
-    for (const prefix_node *node = last; node != before; node = node->parent) {
+    for (prefix_node *node = last; node != before; node = node->parent) {
         *kv_table_page(table, node->depth - 1) = node->pages[group].page;
         page_retain(node->pages[group].page);
+        prefix_drop_copy(&node->pages[group]);
     }
     return true;
 }
@@ -183,7 +172,8 @@ kv_sequence *kv_sequence_create_with_prefix(kv_cache *cache, uint64_t scope, con
     snprintf(sequence->salt, sizeof sequence->salt, "%s", salt);
     kv_sequence_join_prefix_tree(sequence, scope);
     bool ok = kv_sequence_extend(sequence, 0, ids, count, why);
-    prefix_node *match = ok ? longest_match(sequence) : NULL;
+    prefix_node *match =
+        ok ? kv_longest_match(cache, sequence->last_node, ids, count, false) : NULL;
     for (int64_t group = 0; group < cache->group_count && ok && match; group++)
         ok = adopt_prefix(sequence, group, match, why);
     if (!ok) {
@@ -236,7 +226,7 @@ kv_sequence *kv_sequence_fork(const kv_sequence *source, fault *why)
     return fork;
 }
 
-static void freeze(kv_sequence *fork)
+void kv_sequence_make_frozen(kv_sequence *fork)
 {
     add_to_counts(fork, -1);
     fork->frozen = true;
@@ -248,7 +238,7 @@ kv_sequence *kv_sequence_freeze(const kv_sequence *source, fault *why)
 {
     kv_sequence *fork = kv_sequence_fork(source, why);
     if (fork) {
-        freeze(fork);
+        kv_sequence_make_frozen(fork);
         fork->commits = source->commits;
         fork->version = source->version;
     }
@@ -264,7 +254,7 @@ kv_sequence *kv_sequence_freeze_part(const kv_sequence *source, int64_t group, a
         return NULL;
     }
     set_length_and_offloaded(fork, tokens.end, kv_backing_retain(source->offloaded));
-    freeze(fork);
+    kv_sequence_make_frozen(fork);
     return fork;
 }
 
@@ -325,7 +315,7 @@ void kv_sequence_set_length(kv_sequence *sequence, int64_t length)
     insert_full_pages(sequence);
     for (int64_t group = 0; group < cache->group_count; group++) {
         kv_table *table = &sequence->tables[group];
-        kv_table_trim_front(table, first_page_to_keep(sequence, group, length));
+        kv_table_trim_front(table, kv_cache_first_page_to_keep(cache, group, length));
         table->view.first = length ? table->view.first : 0;
         table->first_token = length ? max64(table->first_token, table->view.first * size) : 0;
     }

@@ -105,10 +105,19 @@ int64_t kv_sequence_pages(const kv_sequence *sequence);
 bool kv_sequence_scan(const kv_sequence *sequence, victim_scan *scan);
 bool kv_sequence_frees_pages(const kv_sequence *sequence);
 
-// ---- For step.c and offload.c ----
+// ---- For step.c, offload.c and spill.c ----
 
-// Adds it to the cache's readers, until kv_sequence_set_length is called outside a step.
+// The deepest node under `root`, along all but the last of the ids, at which every group has the
+// pages of its window, or `with_copies` their copies. NULL if there is none, or no root.
+prefix_node *kv_longest_match(const kv_cache *cache, prefix_node *root, const int64_t *ids,
+                              int64_t count, bool with_copies);
+
+// Adds it to the cache's readers, until it is requeued, as kv_sequence_set_length does.
 void kv_sequence_pin(kv_sequence *sequence);
+// Outside a step: unpins it, and puts it in the budget's LRU list if it can be offloaded. One that
+// is there keeps its place.
+void kv_sequence_requeue(kv_sequence *sequence);
+void kv_sequence_make_frozen(kv_sequence *fork);
 // Also inserts its new full pages in the prefix tree, and releases the pages that it does not need.
 void kv_sequence_set_length(kv_sequence *sequence, int64_t length);
 void kv_sequence_set_offloaded(kv_sequence *sequence, kv_backing *backing);

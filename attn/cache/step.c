@@ -153,8 +153,8 @@ static void count_pages(kv_cache *cache, const kv_step_entry *entries, int64_t c
         for (int64_t i = 0; i < count; i++)
             count_entry(&tally, &entries[i], group, how);
         page_need_add(need, &tally);
-        for (int i = 0; i < tally.pool->free_list_count && how == NEW_PAGES_WANTED; i++)
-            tally.pool->free_lists[i].wanted = tally.pages[i];
+        if (how == NEW_PAGES_WANTED)
+            page_tally_want(&tally);
     }
 }
 

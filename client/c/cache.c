@@ -76,16 +76,18 @@ static bool read_cache_stats(const call_spec *spec, Attnd__Reply **reply, fault 
     (void)why;
     const Attnd__CacheStats *wire = (*reply)->cache;
     attnd_cache_stats *to = spec->result;
-    *to = (attnd_cache_stats){.size = sizeof *to,
-                              .sequences = wire->sequences,
-                              .tokens = wire->tokens,
-                              .pages_used = wire->pages_used,
-                              .pages_evictable = wire->pages_evictable,
-                              .pages_free = wire->pages_free,
-                              .pages_limit = wire->pages_limit,
-                              .bytes_used = wire->bytes_used,
-                              .sequences_offloaded = wire->sequences_offloaded,
-                              .prefix_tokens = wire->prefix_tokens};
+    attnd_cache_stats all = {.size = to->size,
+                             .sequences = wire->sequences,
+                             .tokens = wire->tokens,
+                             .pages_used = wire->pages_used,
+                             .pages_evictable = wire->pages_evictable,
+                             .pages_free = wire->pages_free,
+                             .pages_limit = wire->pages_limit,
+                             .bytes_used = wire->bytes_used,
+                             .sequences_offloaded = wire->sequences_offloaded,
+                             .prefix_tokens = wire->prefix_tokens,
+                             .pages_spilled = wire->pages_spilled};
+    memcpy(to, &all, all.size < sizeof all ? all.size : sizeof all);
     return true;
 }
 
@@ -93,7 +95,8 @@ attnd_code attnd_cache_get_stats(attnd_client *client, attnd_id cache, attnd_cac
                                  attnd_call **async)
 {
     fault why;
-    if (!check_struct_size(stats->size, sizeof *stats, "attnd_cache_stats.size", &why))
+    if (stats->size != offsetof(attnd_cache_stats, pages_spilled) && // as released
+        !check_struct_size(stats->size, sizeof *stats, "attnd_cache_stats.size", &why))
         return client_fail(&why, async);
     return client_request(client, REQUEST(get_cache_stats, GET_CACHE_STATS, .cache = cache),
                           (call_spec){REPLY(CACHE), read_cache_stats, .result = stats}, async);

@@ -102,12 +102,12 @@ const option settings_table[] = {
     {"forbid-mapping", NULL, "false", parse_switch, AT(forbid_mapping), FOR_SERVE,
      "Refuse mapped caches, whose workers can read and spoil all of such a cache."},
     {"spill-memory", "SIZE", "auto", parse_spill_memory, AT(spill_memory), FOR_SERVE,
-     "Host memory for offloaded sequences, or 0. auto is up to 25% beside a GPU, and 0 on the "
-     "CPU."},
+     "Host memory for offloaded sequences and evicted prefixes, or 0. auto is up to 25% beside a "
+     "GPU, and 0 on the CPU."},
     {"spill-dir", "FOLDER", "none", parse_folder, AT(spill_dir), FOR_SERVE | LEADER_ONLY,
-     "Where offloaded sequences go when --spill-memory is full."},
+     "Where offloaded sequences and evicted prefixes go when --spill-memory is full."},
     {"spill-disk", "SIZE", "64GiB", parse_absolute_size, AT(spill_disk), FOR_SERVE,
-     "The most disk space that offloaded sequences take in --spill-dir."},
+     "The most disk space that sequences and prefixes take in --spill-dir."},
     {"snapshot-dir", "FOLDER", "auto", parse_snapshot_dir, AT(snapshot_dir),
      FOR_SERVE | LEADER_ONLY | NOT_PRIVATE,
      "Where named sequences are saved, on request and at shutdown. auto is a private folder under "

@@ -333,6 +333,7 @@ typedef enum {
     BYTES,
     USED,
     EVICTABLE,
+    SPILLED,
     SEQUENCES,
     OFFLOADED,
     TOKENS,
@@ -347,6 +348,7 @@ static const struct {
     [BYTES] = {"attnd_cache_bytes", "gauge", "KV memory in the pages that sequences hold."},
     [USED] = {"attnd_cache_used_pages", "gauge", "Pages that sequences hold."},
     [EVICTABLE] = {"attnd_cache_evictable_pages", "gauge", "Pages kept only for prefix caching."},
+    [SPILLED] = {"attnd_cache_spilled_pages", "gauge", "Pages of prefixes in the spill tiers."},
     [SEQUENCES] = {"attnd_cache_sequences", "gauge", "Sequences, offloaded or not."},
     [OFFLOADED] = {"attnd_cache_offloaded_sequences", "gauge",
                    "Sequences that are offloaded, and hold no page."},
@@ -368,6 +370,7 @@ static void add_cache(series *sum, named_cache *cache)
     sum->values[BYTES] += usage.bytes_used;
     sum->values[USED] += usage.pages_used;
     sum->values[EVICTABLE] += usage.pages_evictable;
+    sum->values[SPILLED] += cache->kv->prefixes.copies;
     sum->values[SEQUENCES] += cache->kv->sequences;
     sum->values[OFFLOADED] += cache->kv->offloaded;
     sum->values[TOKENS] += cache->kv->tokens;
@@ -425,6 +428,10 @@ static void write_tenants(exposition *e, const rpc_context *rpc, bool with_names
     for (int i = 0; i < count; i++)
         expose_count(e, LABELS("tenant", first[i].name),
                      store_tenant_usage(rpc->store, &first[i]).spill_bytes);
+    expose_family(e, "attnd_tenant_spilled_prefix_bytes", "gauge",
+                  "Memory and disk taken by a tenant's spilled prefixes.");
+    for (int i = 0; i < count; i++)
+        expose_count(e, LABELS("tenant", first[i].name), spiller_bytes(first[i].spiller));
     expose_family(e, "attnd_tenant_kv_bytes", "gauge",
                   "KV memory that a tenant's caches have taken.");
     for (int i = 0; i < count; i++)
@@ -449,13 +456,24 @@ static void write_spills(exposition *e, const spill_space *spills)
     expose_family(e, "attnd_spill_bytes", "gauge", "Space that offloaded sequences take.");
     expose_tiers(e, spills->memory.taken, spills->disk.taken);
     expose_family(e, "attnd_spill_limit_bytes", "gauge",
-                  "Space that offloaded sequences may take.");
+                  "Space that offloaded sequences and spilled prefixes may take.");
     expose_tiers(e, spills->memory.limit, spills->folder ? spills->disk.limit : 0);
     expose_family(e, "attnd_spills_total", "counter", "Sequences written out to be offloaded.");
     expose_tiers(e, spills->memory.written, spills->disk.written);
     expose_family(e, "attnd_spill_failures_total", "counter",
                   "Writes of offloaded sequences that failed.");
     expose_tiers(e, spills->memory.failed, spills->disk.failed);
+    expose_family(e, "attnd_spilled_prefix_bytes", "gauge", "Space that spilled prefixes take.");
+    expose_tiers(e, spills->memory.prefix_bytes, spills->disk.prefix_bytes);
+    expose_family(e, "attnd_prefix_spilled_pages_total", "counter",
+                  "Pages of prefixes written to a tier.");
+    expose_tiers(e, spills->memory.pages_spilled, spills->disk.pages_spilled);
+    expose_family(e, "attnd_prefix_restored_pages_total", "counter",
+                  "Pages of prefixes that a match has brought back from a tier.");
+    expose_tiers(e, spills->memory.pages_restored, spills->disk.pages_restored);
+    expose_family(e, "attnd_prefix_failed_pages_total", "counter",
+                  "Pages of prefixes dropped because they could not be written or read back.");
+    expose_tiers(e, spills->memory.pages_failed, spills->disk.pages_failed);
 }
 
 static void write_snapshots(exposition *e, const snapshot_set *set)

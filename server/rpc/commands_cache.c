@@ -24,6 +24,7 @@ void describe_cache(named_cache *cache, Attnd__CacheStats *stats)
     stats->sequences_offloaded = cache->kv->offloaded;
     stats->prefix_tokens = cache->prefixes.hit_tokens;
     stats->pages_evictable = usage.pages_evictable;
+    stats->pages_spilled = cache->kv->prefixes.copies;
     stats->pages_free = usage.pages_free;
     stats->pages_limit = usage.pages_limit;
     stats->bytes_used = usage.bytes_used;
@@ -186,11 +187,16 @@ bool command_open_sequence(session *client, const request *req, fault *why)
     named_cache *cache = store_find_cache(&client->store_client, open->cache, why);
     if (!cache)
         return false;
-    sequence_naming naming = {open->name, open->lease_ms};
-    sequence_handle *handle =
-        store_open_sequence(&client->store_client, open->sequence, cache, naming, open->salt,
-                            open->tokens, (int64_t)open->n_tokens, why);
-    return reply_with_sequence(client, req, handle);
+    open_request sequence = {.id = open->sequence,
+                             .cache = cache,
+                             .naming = {open->name, open->lease_ms},
+                             .salt = open->salt,
+                             .token_ids = open->tokens,
+                             .count = (int64_t)open->n_tokens,
+                             .deadline_ns = req->deadline_ns};
+    task_state state =
+        store_open_sequence(&client->store_client, &sequence, callback_for(client), why);
+    return reply_when_done(client, req, state, open->sequence, why);
 }
 
 bool command_fork_sequence(session *client, const request *req, fault *why)

@@ -125,6 +125,7 @@ static void describe_tenant(const rpc_context *rpc, const tenant *owner, Attnd__
     row->kv_bytes_taken = usage.kv_bytes;
     row->kv_bytes_limit = usage.kv_limit;
     row->spill_bytes_taken = usage.spill_bytes;
+    row->spilled_prefix_bytes = usage.spilled_prefix_bytes;
     row->spill_bytes_limit = usage.spill_limit;
 }
 

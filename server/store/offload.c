@@ -26,6 +26,16 @@ static int create_on_disk(const char *folder, fault *why)
     return descriptor;
 }
 
+int spill_space_create_file(const spill_space *space, bool on_disk, fault *why)
+{
+    if (on_disk)
+        return create_on_disk(space->folder, why);
+    int descriptor = memfd_create("attnd-spill", MFD_CLOEXEC);
+    if (descriptor < 0)
+        fault_set_errno(why, FAULT_RESOURCE_EXHAUSTED, "cannot get memory to spill to");
+    return descriptor;
+}
+
 void spill_space_init(spill_space *space, uv_loop_t *loop, const tenant_set *tenants,
                       const settings *config)
 {
@@ -62,33 +72,39 @@ void spill_space_write_ends(spill_space *space, sequence_handle *handle)
 }
 
 // Each spill file takes a descriptor, so they get at most a quarter of those that may be open.
-static bool may_open_file(const spill_space *space, const tenant *owner)
+int64_t spill_space_file_share(const spill_space *space)
 {
     struct rlimit files;
-    return getrlimit(RLIMIT_NOFILE, &files) != 0 ||
-           owner->in_memory.files + owner->on_disk.files <
-               tenants_even_part(space->tenants, (int64_t)(files.rlim_cur / 4));
+    return getrlimit(RLIMIT_NOFILE, &files) == 0
+               ? tenants_even_part(space->tenants, (int64_t)(files.rlim_cur / 4))
+               : INT64_MAX;
 }
 
-static int64_t share_of(const spill_tier *tier, const tenant *owner)
+static bool may_open_file(const spill_space *space, const tenant *owner)
+{
+    return owner->in_memory.files + owner->on_disk.files < spill_space_file_share(space);
+}
+
+int64_t spill_tier_share(const spill_tier *tier, const tenant *owner)
 {
     return (int64_t)((double)tier->limit * owner->share);
 }
 
 int64_t spill_space_share(const spill_space *space, const tenant *owner)
 {
-    return share_of(&space->memory, owner) + (space->folder ? share_of(&space->disk, owner) : 0);
+    return spill_tier_share(&space->memory, owner) +
+           (space->folder ? spill_tier_share(&space->disk, owner) : 0);
 }
 
 static bool fits_in_memory(const spill_space *space, const tenant *owner, int64_t bytes)
 {
-    return bytes <= share_of(&space->memory, owner) - owner->in_memory.bytes;
+    return bytes <= spill_tier_share(&space->memory, owner) - owner->in_memory.bytes;
 }
 
 static bool fits(const spill_space *space, const tenant *owner, int64_t bytes)
 {
     return fits_in_memory(space, owner, bytes) ||
-           (space->folder && bytes <= share_of(&space->disk, owner) - owner->on_disk.bytes);
+           (space->folder && bytes <= spill_tier_share(&space->disk, owner) - owner->on_disk.bytes);
 }
 
 // Accounts for a new file or, with a sign of -1, for one that has gone.
@@ -148,10 +164,7 @@ bool offload_begin(offload *op, spill_space *space, sequence_handle *handle, fau
 bool offload_write(offload *op, fault *why)
 {
     kv_backing *backing = op->backing;
-    if (op->to_disk)
-        backing->descriptor = create_on_disk(op->space->folder, why);
-    else if ((backing->descriptor = memfd_create("attnd-spill", MFD_CLOEXEC)) < 0)
-        fault_set_errno(why, FAULT_RESOURCE_EXHAUSTED, "cannot get memory to spill to");
+    backing->descriptor = spill_space_create_file(op->space, op->to_disk, why);
     return backing->descriptor >= 0 && kv_file_write(backing, op->frozen, &(kv_labels){0}, why);
 }
 

@@ -11,16 +11,21 @@
 
 typedef struct spill_tier {
     uv_loop_t *loop;
-    int64_t limit, taken; // in bytes
+    int64_t limit, taken; // in bytes; `taken` and the next three count offloaded sequences
     int64_t files;
     int64_t written, failed; // files, so far
+
+    // Of spilled prefixes, which get the room that sequences leave: see prefix_spill.h.
+    int64_t prefix_bytes;
+    int64_t pages_spilled, pages_restored, pages_failed; // so far
 } spill_tier;
 
 typedef struct {
     spill_tier memory, disk;
-    const char *folder; // for the disk tier, or NULL
+    const char *folder;    // for the disk tier, or NULL
+    int64_t disk_capacity; // the tier's bytes plus the folder's free space, as last seen; or 0
     const tenant_set *tenants;
-    int64_t writes;         // offloads, saves and reads under way
+    int64_t writes;         // offloads, saves, reads and restores under way
     list waiting_for_pages; // of background_task: steps that lack pages; the end of a write wakes
                             // them
 } spill_space;
@@ -30,11 +35,18 @@ void spill_space_init(spill_space *space, uv_loop_t *loop, const tenant_set *ten
 // Checks that the folder can be used, creating it if need be.
 bool spill_space_check(const spill_space *space, fault *why);
 
-// The bytes that a tenant may have in both tiers together.
+// The bytes that a tenant may have in one tier, and in both together.
+int64_t spill_tier_share(const spill_tier *tier, const tenant *owner);
 int64_t spill_space_share(const spill_space *space, const tenant *owner);
+// The files that each tenant's offloaded sequences may have.
+int64_t spill_space_file_share(const spill_space *space);
+
+// Returns the descriptor of an empty file, or -1. For any thread.
+int spill_space_create_file(const spill_space *space, bool on_disk, fault *why);
 
 // A frozen fork keeps its pages in use, so a step that lacks pages waits for the write to end.
-// Offloads count themselves. Saves of snapshots call these, and reads do with a NULL `handle`.
+// Offloads count themselves. Saves of snapshots call these, and reads and restores do with a
+// NULL `handle`.
 void spill_space_write_begins(spill_space *space, sequence_handle *handle);
 void spill_space_write_ends(spill_space *space, sequence_handle *handle);
 
@@ -47,6 +59,7 @@ typedef struct {
     bool to_disk;
 } offload;
 
+// Before the write, the caller makes spilled prefixes give way: see spiller_give_way.
 bool offload_begin(offload *op, spill_space *space, sequence_handle *handle, fault *why);
 // For any thread.
 bool offload_write(offload *op, fault *why);

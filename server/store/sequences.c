@@ -1,29 +1,78 @@
 #include "server/store/sequences.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+
+#include "server/store/prefix_restore.h"
 
 // Sharing a page is quick, but a reordering does it on the loop thread.
 #define MAX_REORDERED_PAGES ((int64_t)1 << 24)
 
-sequence_handle *store_open_sequence(store_client *client, uint64_t id, named_cache *cache,
-                                     sequence_naming naming, const char *salt,
-                                     const int64_t *token_ids, int64_t count, fault *why)
+// ---- Opening ----
+
+static bool open_sequence(store_client *client, const open_request *request, fault *why)
 {
-    if (!text_check_name(salt, "the salt", 0, why))
-        return NULL;
-    kv_sequence *kv = kv_sequence_create_with_prefix(cache->kv, store_prefix_scope(client, cache),
-                                                     salt, token_ids, count, why);
-    sequence_handle *handle =
-        handle_create(&client->store->handles, cache, kv, naming, &client->sequences, id, why);
-    if (!handle)
-        return NULL;
+    named_cache *cache = request->cache;
+    kv_sequence *kv =
+        kv_sequence_create_with_prefix(cache->kv, store_prefix_scope(client, cache), request->salt,
+                                       request->token_ids, request->count, why);
+    if (!handle_create(&client->store->handles, cache, kv, request->naming, &client->sequences,
+                       request->id, why))
+        return false;
     prefix_counts *sums[] = {&cache->prefixes, &client->store->all_prefixes,
                              cache->labelled ? NULL : &client->store->unlabelled_prefixes};
     for (int i = 0; i < COUNT_OF(sums) && sums[i]; i++) {
-        sums[i]->lookup_tokens += count;
+        sums[i]->lookup_tokens += request->count;
         sums[i]->hit_tokens += kv->length;
     }
-    return handle;
+    return true;
+}
+
+typedef struct {
+    restore_task restore;
+    open_request request;
+    char name[MAX_NAME_BYTES + 1], salt[MAX_NAME_BYTES + 1];
+    int64_t token_ids[];
+} open_task;
+
+static task_state open_restored(background_task *task)
+{
+    open_task *op = (open_task *)task;
+    bool opened = open_sequence(op->restore.client, &op->request, &task->why);
+    restore_task_end(&op->restore);
+    return task_result(opened);
+}
+
+task_state store_open_sequence(store_client *client, const open_request *request,
+                               task_callback done, fault *why)
+{
+    if (!text_check_name(request->salt, "the salt", 0, why) ||
+        !text_check_name(request->naming.name, "the sequence's name", 0, why))
+        return TASK_FAILED;
+    spiller_trim_index(client->tenant->spiller);
+    named_cache *cache = request->cache;
+    int64_t id_bytes = request->count * (int64_t)sizeof *request->token_ids;
+    kv_restore pages;
+    open_task *op = kv_restore_begin(&pages, cache->kv, store_prefix_scope(client, cache),
+                                     request->salt, request->token_ids, request->count)
+                        ? task_create(&client->tasks, (int64_t)sizeof *op + id_bytes, done, why)
+                        : NULL;
+    if (!op) {
+        kv_restore_end(&pages);
+        return task_result(open_sequence(client, request, why));
+    }
+    snprintf(op->name, sizeof op->name, "%s", request->naming.name);
+    snprintf(op->salt, sizeof op->salt, "%s", request->salt);
+    op->request = *request;
+    op->request.naming.name = op->name;
+    op->restore.salt = op->request.salt = op->salt;
+    op->restore.ids = op->request.token_ids =
+        memcpy(op->token_ids, request->token_ids, (size_t)id_bytes);
+    op->restore.client = client;
+    op->restore.cache = cache;
+    op->restore.pages = pages;
+    return task_start(&op->restore.task,
+                      restore_task_run(&op->restore, request->deadline_ns, open_restored), why);
 }
 
 bool store_forget_prefixes(store_client *client, named_cache *cache, const char *salt, fault *why)
@@ -133,6 +182,7 @@ bool store_reorder_sequences(store_client *client, const uint64_t *ids, const in
 typedef struct {
     background_task task;
     offload offload;
+    int64_t until_ns; // for spilled prefixes to give way
 } offload_task;
 
 static bool write_offload(background_task *task)
@@ -144,6 +194,15 @@ static task_state end_offload(background_task *task)
 {
     offload_end(&((offload_task *)task)->offload, task->work_ok, true);
     return task_result(task->work_ok);
+}
+
+static task_state run_offload(background_task *task)
+{
+    offload_task *op = (offload_task *)task;
+    return spiller_give_way(op->offload.handle->cache->tenant->spiller, task, run_offload,
+                            op->until_ns)
+               ? TASK_PENDING
+               : task_run_on_pool(task, write_offload, end_offload);
 }
 
 task_state store_offload_sequence(store_client *client, uint64_t id, task_callback done, fault *why)
@@ -160,8 +219,8 @@ task_state store_offload_sequence(store_client *client, uint64_t id, task_callba
         return TASK_FAILED;
     background_task *task = &op->task;
     bool begun = offload_begin(&op->offload, &client->store->offloads, handle, &task->why);
-    return task_start(
-        task, begun ? task_run_on_pool(task, write_offload, end_offload) : TASK_FAILED, why);
+    op->until_ns = begun ? spill_wait_limit(op->offload.backing->bytes, NO_DEADLINE) : 0;
+    return task_start(task, begun ? run_offload(task) : TASK_FAILED, why);
 }
 
 // ---- Detaching and resuming ----

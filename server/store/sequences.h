@@ -6,11 +6,21 @@
 
 #include "server/store/store.h"
 
+// What it points to need not outlive the call, except for the cache.
+typedef struct {
+    uint64_t id;
+    named_cache *cache;
+    sequence_naming naming;
+    const char *salt;
+    const int64_t *token_ids; // [count]
+    int64_t count;
+    int64_t deadline_ns; // for restoring a spilled prefix
+} open_request;
+
 // Prefix caching: the new sequence starts with the longest cached prefix of `token_ids`, among the
-// prefixes that have the same salt.
-sequence_handle *store_open_sequence(store_client *client, uint64_t id, named_cache *cache,
-                                     sequence_naming naming, const char *salt,
-                                     const int64_t *token_ids, int64_t count, fault *why);
+// prefixes that have the same salt. A spilled one is restored first.
+task_state store_open_sequence(store_client *client, const open_request *request,
+                               task_callback done, fault *why);
 bool store_forget_prefixes(store_client *client, named_cache *cache, const char *salt, fault *why);
 
 sequence_handle *store_fork_sequence(store_client *client, uint64_t id, uint64_t source_id,

@@ -124,9 +124,14 @@ typedef struct {
     uint64_t step_id, cache_id;
     int64_t deadline_ns, idle_limit_ns;
     kv_step *step;
+    kv_restore *restore; // if it takes this one's next pages instead, and has no entry
+    int64_t restored_pages;
 
     // For making room.
     int64_t futile_tries;
+    int64_t spills_until_ns; // its limit for waiting on spilled prefixes, once it has met any
+    bool drops_prefixes;     // it has given up spilling them
+    prefix_spiller *spiller; // the tenant's, or NULL
     offload_batch victims;
     kv_compaction *compaction;
     page_budget *claimed; // the budget whose claimant it is, or NULL: see wait_for_pins
@@ -223,6 +228,14 @@ static task_state after_offloading(background_task *task)
     return retry_after(op, "spill a sequence", offload_batch_end(&op->victims));
 }
 
+static task_state offload_victims(background_task *task)
+{
+    begin_task *op = (begin_task *)task;
+    return spiller_give_way(op->spiller, task, offload_victims, op->spills_until_ns)
+               ? TASK_PENDING
+               : task_run_on_pool(task, write_victims, after_offloading);
+}
+
 // The step's own sequences must not be victims, nor must the pages that its offloaded sequences
 // will share again count as freed.
 static void mark_sequences(const begin_task *op, const void *mark)
@@ -308,11 +321,31 @@ static task_state wait_for_pins(begin_task *op, page_budget *budget)
     return TASK_PENDING;
 }
 
+static void limit_spilling(begin_task *op, const kv_cache *cache)
+{
+    int64_t pages = op->task.why.pages_needed / cache->group_count;
+    int64_t bytes = min64(pages, cache->budget->limit / kv_cache_page_bytes(cache)) *
+                    kv_cache_page_bytes(cache) * cache->budget->backend->placements;
+    if (!op->spills_until_ns)
+        op->spills_until_ns = spill_wait_limit(bytes, op->deadline_ns);
+}
+
+static task_state spill_prefixes(begin_task *op, const kv_cache *cache)
+{
+    limit_spilling(op, cache);
+    op->keeps_claim = spiller_spill(op->spiller, cache->budget->unspilled, &op->task, try_to_begin,
+                                    op->spills_until_ns);
+    op->drops_prefixes = !op->keeps_claim;
+    return op->drops_prefixes ? task_run_on_pool(&op->task, NULL, try_to_begin) : TASK_PENDING;
+}
+
 // After kv_step_begin has refused the step. It has already evicted what prefixes it could.
 static task_state make_room(begin_task *op, const named_cache *cache)
 {
     fault *why = &op->task.why;
     page_budget *budget = cache->kv->budget;
+    if (budget->unspilled)
+        return spill_prefixes(op, cache->kv);
     kv_compaction *compaction = budget->compaction;
     // Prefixes may have been evicted for the compaction, so it runs even past the deadline.
     if (compaction && !compaction->started && op->futile_tries < MAX_FUTILE_TRIES) {
@@ -331,6 +364,9 @@ static task_state make_room(begin_task *op, const named_cache *cache)
             FAIL(why, FAULT_DEADLINE_EXCEEDED, "the deadline passed while the step lacked pages"));
     if (compaction)
         return wait_for_room(op, false);
+    // Those pages are evictable again as soon as the device has copied them.
+    if (why->retryable && op->spiller && op->spiller->holds_pages)
+        return task_wait(&op->task, &op->spiller->waiting, try_to_begin);
     // A client's own open step cannot end while the client waits.
     bool may_wait = !store_has_open_step(op->client) &&
                     !(op->claimed && clock_now_ns() - op->claimed_ns > PIN_WAIT_NS);
@@ -346,9 +382,13 @@ static task_state make_room(begin_task *op, const named_cache *cache)
     // A cache's own limit is not a lack of memory in the daemon, so nothing is offloaded for it.
     if (!why->placements_out_of_pages)
         return cache->kv->background_uses > 0 ? wait_for_room(op, true) : TASK_FAILED;
-    if (choose_victims(op, cache))
-        return task_run_on_pool(&op->task, write_victims, after_offloading);
-    return op->client->store->offloads.writes > 0 ? wait_for_room(op, true) : TASK_FAILED;
+    if (choose_victims(op, cache)) {
+        limit_spilling(op, cache->kv);
+        return offload_victims(&op->task);
+    }
+    // A restore counts among the writes, so restores would wait for each other.
+    return op->client->store->offloads.writes > 0 && !op->restore ? wait_for_room(op, true)
+                                                                  : TASK_FAILED;
 }
 
 static task_state try_once(begin_task *op)
@@ -365,10 +405,17 @@ static task_state try_once(begin_task *op)
         op->entries[i].sequence = handle->kv;
     }
 
-    const void *claimant = cache->kv->budget->claimant;
+    page_budget *budget = cache->kv->budget;
+    const void *claimant = budget->claimant;
     if (claimant && claimant != op && cache->kv->pins_block_step && !store_has_open_step(client))
         return wait_for_room(op, false);
 
+    op->spiller = client->tenant->spiller;
+    budget->spills_first = op->spiller && !op->drops_prefixes;
+    budget->unspilled = NULL;
+    if (op->restore)
+        return kv_restore_take(op->restore, op->restored_pages, why) ? TASK_DONE
+                                                                     : make_room(op, cache);
     op->step = kv_step_begin(cache->kv, op->entries, op->count, why);
     if (!op->step)
         return make_room(op, cache);
@@ -469,6 +516,22 @@ task_state store_reserve_sequence(store_client *client, uint64_t id, int64_t tok
                             .new_tokens = &tokens,
                             .deadline_ns = deadline_ns};
     return start_begin_task(client, &request, true, done, why);
+}
+
+task_state store_take_restored_pages(store_client *client, task_runner *runner,
+                                     const named_cache *cache, kv_restore *restore, int64_t count,
+                                     int64_t deadline_ns, task_callback done)
+{
+    fault ignored;
+    begin_task *op = task_create(runner, sizeof *op, done, &ignored);
+    if (!op)
+        return TASK_FAILED;
+    op->client = client;
+    op->cache_id = cache->id;
+    op->deadline_ns = op->spills_until_ns = deadline_ns;
+    op->restore = restore;
+    op->restored_pages = count;
+    return task_start(&op->task, try_to_begin(&op->task), &ignored);
 }
 
 // ---- Steps that run in the worker ----

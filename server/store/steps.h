@@ -3,10 +3,11 @@
 //
 // A step that does not fit makes room, and tries again:
 //
-//   try to begin ──(too few pages)── compact, offload idle sequences, or wait ── try again ...
+//   try to begin ──(too few pages)── spill, compact, offload, or wait ── try again ...
 //        └── fill the new pages, for copy-on-write and for offloaded sequences ── done
 #pragma once
 
+#include "attn/cache/spill.h"
 #include "server/store/store.h"
 
 // Its arrays need not outlive the call.
@@ -30,6 +31,12 @@ task_state store_begin_step(store_client *client, const step_request *request, t
 // Preallocates the pages for `tokens` more tokens, making room as a step would.
 task_state store_reserve_sequence(store_client *client, uint64_t id, int64_t tokens,
                                   int64_t deadline_ns, task_callback done, fault *why);
+
+// Calls kv_restore_take, making room as a step would. It is a part of the client's pending task, so
+// it needs another runner.
+task_state store_take_restored_pages(store_client *client, task_runner *runner,
+                                     const named_cache *cache, kv_restore *restore, int64_t count,
+                                     int64_t deadline_ns, task_callback done);
 
 // Restarts the step's idle time. Fails if it has timed out, or a sequence of it was taken over.
 kv_step *store_use_step(store_client *client, uint64_t id, fault *why);

@@ -28,6 +28,8 @@ void store_init(cache_store *store, uv_loop_t *loop, quota *limits, block_cache 
     handle_set_init(&store->handles, loop);
     deadline_timer_init(&store->step_timer, loop);
     spill_space_init(&store->offloads, loop, &store->tenants, config);
+    store->spillers = (spiller_set){&store->offloads, blocks};
+    spiller_set_init(&store->spillers);
 }
 
 bool store_open_snapshots(cache_store *store, const settings *config, const endpoint *addresses,
@@ -60,6 +62,7 @@ bool store_open_snapshots(cache_store *store, const settings *config, const endp
 tenant_usage store_tenant_usage(const cache_store *store, const tenant *owner)
 {
     tenant_usage usage = {.spill_bytes = owner->in_memory.bytes + owner->on_disk.bytes,
+                          .spilled_prefix_bytes = spiller_bytes(owner->spiller),
                           .spill_limit = spill_space_share(&store->offloads, owner),
                           .cache_limit =
                               tenants_even_part(&store->tenants, store->caches.quota->limit)};
@@ -88,7 +91,9 @@ void store_begin_stop(cache_store *store)
 bool store_final_save(cache_store *store, void (*on_batch)(void *context, int64_t bytes),
                       void *context, fault *why)
 {
-    return !store->writer || snapshot_writer_save_all(store->writer, on_batch, context, why);
+    bool saved = !store->writer || snapshot_writer_save_all(store->writer, on_batch, context, why);
+    spiller_set_drain(&store->spillers);
+    return saved;
 }
 
 static void destroy_cache(void *object)
@@ -110,6 +115,7 @@ void store_destroy(cache_store *store)
             handle_close(&store->handles, cache->named[cache->named_count - 1]);
     }
     id_map_destroy(&store->caches, destroy_cache);
+    spiller_set_destroy(&store->spillers);
     snapshot_writer_close(store->writer);
 }
 
@@ -226,7 +232,8 @@ static named_cache *create_cache(cache_store *store, tenant *owner, const char *
                                  fault *why)
 {
     uint64_t id = owner->last_cache_id + 1;
-    if (!check_cache_count(store, owner, why) || !id_map_reserve(&store->caches, id, why))
+    if (!check_cache_count(store, owner, why) || !id_map_reserve(&store->caches, id, why) ||
+        !spiller_set_add(&store->spillers, owner, why))
         return NULL;
     named_cache *cache = allocate(1, sizeof *cache, "a cache", why);
     kv_cache *kv = cache ? kv_cache_create(&owner->budgets[device], config, why) : NULL;

@@ -5,10 +5,12 @@
 // steps.h. Reports, such as the metrics, read the store's counts directly.
 //
 // The other modules are the store's parts: limits, tenants, sequence handles with their leases,
-// mappings, offloading, and snapshots. Pages, prefix caching and eviction are in attn/cache.
+// mappings, offloading, spilled prefixes, and snapshots. Pages, prefix caching and eviction are in
+// attn/cache.
 #pragma once
 
 #include "server/store/mappings.h"
+#include "server/store/prefix_spill.h"
 #include "server/store/snapshot_writer.h"
 
 // Clients choose how many caches there are, so at most this many at a time get their own series in
@@ -31,6 +33,7 @@ typedef struct {
     handle_set handles;
     deadline_timer step_timer; // for idle steps: see steps.c
     spill_space offloads;
+    spiller_set spillers;
     snapshot_writer *writer; // NULL if there is no snapshot folder
     snapshot_set snapshots;  // then all zeros
     prefix_counts all_prefixes, unlabelled_prefixes;
@@ -59,7 +62,7 @@ void store_destroy(cache_store *store);
 
 typedef struct {
     int64_t kv_bytes, kv_limit; // over all devices
-    int64_t spill_bytes, spill_limit;
+    int64_t spill_bytes, spilled_prefix_bytes, spill_limit;
     int64_t cache_limit;
 } tenant_usage;
 

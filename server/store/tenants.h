@@ -32,8 +32,9 @@ typedef struct {
     page_budget *budgets;
     quota *limits; // [LIMIT_SHARED_COUNT]: `parts`, or the daemon's if it has no tokens
     quota parts[LIMIT_SHARED_COUNT];
-    double share; // of all tenants' KV memory, and so of the spill space
-    spill_account in_memory, on_disk;
+    double share;                     // of all tenants' KV memory, and so of the spill space
+    spill_account in_memory, on_disk; // by its offloaded sequences
+    struct prefix_spiller *spiller;   // from its first cache on, if the daemon has a spill tier
     int64_t caches;
     uint64_t last_cache_id;
 } tenant;

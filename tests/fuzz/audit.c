@@ -84,6 +84,7 @@ void audit_daemon(void)
     for (size_t i = 0; i < status->n_tenants; i++) {
         const Attnd__TenantStatus *each = status->tenants[i];
         REQUIRE(each->caches == 0 && each->kv_bytes_taken == 0 && each->spill_bytes_taken == 0);
+        REQUIRE(each->spilled_prefix_bytes == 0);
     }
     peer_close(&auditor);
 }
@@ -98,4 +99,5 @@ WRAP(void, store_destroy, cache_store *store)
     const spill_space *offloads = &store->offloads;
     REQUIRE(offloads->memory.taken == 0 && offloads->memory.files == 0);
     REQUIRE(offloads->disk.taken == 0 && offloads->disk.files == 0 && offloads->writes == 0);
+    REQUIRE(offloads->memory.prefix_bytes == 0 && offloads->disk.prefix_bytes == 0);
 }

@@ -22,6 +22,7 @@ typedef struct {
     void (*play)(void);
     embedded_kind daemon;
     attnd_mapping mapping;
+    int64_t max_tokens;
 } scenario;
 
 static struct {
@@ -134,6 +135,7 @@ static void open_cache(int64_t page_size)
     config.page_size = page_size;
     config.layers = (attnd_layer[LAYERS]){{1, DIM, DIM}, {1, DIM, DIM, .window = 6}};
     config.layer_count = LAYERS;
+    config.max_tokens = trial.scenario->max_tokens;
     config.mapping = trial.scenario->mapping;
     DO(attnd_cache_open(run.client, &config, &run.cache, NULL));
 }
@@ -219,15 +221,17 @@ static void regions_and_status(void)
     DO(attnd_cache_drop(run.client, run.cache, NULL));
 }
 
-// The daemon may do without sharing a prefix, so the second sequence computes whatever is missing.
-static void prefixes(void)
+static void cache_eight_tokens(void)
 {
-    open_cache(4);
     attnd_id first = open_sequence(NULL, 6);
     DO(attnd_sequence_extend(run.client, first, 6, (int64_t[]){0, 0, 0}, 3, NULL));
     advance(first, 8);
     DO(attnd_sequence_close(run.client, first, NULL));
+}
 
+// The daemon may do without sharing a prefix, so the second sequence computes whatever is missing.
+static void match_eight_tokens(void)
+{
     attnd_id second = open_sequence(NULL, 9);
     int64_t found = 0;
     DO(attnd_sequence_length(run.client, second, &found, NULL));
@@ -245,6 +249,28 @@ static void prefixes(void)
     DO(attnd_sequence_get_tokens(run.client, second, &ids, &count, NULL));
     add_to_digest(&count, sizeof count);
     free(ids);
+}
+
+static void prefixes(void)
+{
+    open_cache(4);
+    cache_eight_tokens();
+    match_eight_tokens();
+}
+
+// The prefix is evicted to memory, and an offloaded sequence pushes a part of it on to the disk.
+static void spilled_prefixes(void)
+{
+    open_cache(4);
+    cache_eight_tokens();
+    attnd_id other = open_sequence(NULL, 0);
+    DO(attnd_sequence_reserve(run.client, other, trial.scenario->max_tokens, NULL));
+    advance(other, MAX_TOKENS);
+    DO(attnd_sequence_offload(run.client, other, NULL));
+    attnd_cache_stats stats = ATTND_CACHE_STATS_INIT;
+    DO(attnd_cache_get_stats(run.client, run.cache, &stats, NULL));
+    REQUIRE(stats.pages_spilled == 4 || allocation_has_failed());
+    match_eight_tokens();
 }
 
 static void forks(void)
@@ -386,6 +412,7 @@ static const scenario scenarios[] = {
     {"training over TCP", training, ON_LOOPBACK_TOO},
     {"regions and status", regions_and_status, WITH_TENANTS},
     {"prefixes", prefixes},
+    {"spilled prefixes", spilled_prefixes, .max_tokens = MAX_TOKENS},
     {"forks", forks},
     {"trees", trees},
     {"spills", spills},

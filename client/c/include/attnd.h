@@ -496,11 +496,12 @@ typedef struct {
     int64_t bytes_used;
     int64_t sequences_offloaded; /* of `sequences`; they hold no page */
     int64_t prefix_tokens;       /* that new sequences have found cached, in all */
+    int64_t pages_spilled;       /* of prefixes, in host memory or on the disk */
 } attnd_cache_stats;
 
-#define ATTND_CACHE_STATS_INIT                               \
-    {                                                        \
-        sizeof(attnd_cache_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0 \
+#define ATTND_CACHE_STATS_INIT                                  \
+    {                                                           \
+        sizeof(attnd_cache_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0 \
     }
 
 /* Creates the named cache, or opens it if it exists with the same configuration. */

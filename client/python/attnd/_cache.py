@@ -33,6 +33,7 @@ class CacheStats:
     bytes_used: int
     sequences_offloaded: int = 0  # of `sequences`; they hold no page
     prefix_tokens: int = 0  # that new sequences have found cached, in all
+    pages_spilled: int = 0  # of prefixes, in host memory or on the disk
 
 
 class Cache:

@@ -88,6 +88,7 @@ class CacheStats(_Sized):
         ("bytes_used", c_int64),
         ("sequences_offloaded", c_int64),
         ("prefix_tokens", c_int64),
+        ("pages_spilled", c_int64),
     )
 
 

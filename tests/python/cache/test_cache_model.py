@@ -43,8 +43,10 @@ def test_outputs_are_right_and_page_counts_exact(start_daemon, tmp_path, name):
     expected = {operation.__name__ for operation in OPERATIONS}
     expected |= {"hit", "restored", "aborted", "committed", "kept a path"}
     expected |= {"copied"} if name != "pages of one token" else set()
-    expected |= {"evicted", "refused"} if name == "capped" else set()
-    expected |= {"evicted", "spilled"} if name.startswith("spilling") else set()
+    expected |= {"evicted", "refused", "restored a prefix"} if name == "capped" else set()
+    expected |= (
+        {"evicted", "spilled", "restored a prefix"} if name.startswith("spilling") else set()
+    )
     assert expected <= seen.keys()
 
 

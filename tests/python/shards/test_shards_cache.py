@@ -87,6 +87,21 @@ def test_a_hit_a_fork_and_a_spill_change_no_bit(client, kind):
         assert torch.equal(model.feed(cache, sequence, text(25)), expected)
 
 
+@on(*SMALL)
+def test_a_spilled_prefix_comes_back_to_its_ranks(client):
+    cache, outputs = MODEL.cache(client, max_tokens=32), []
+    with cache.sequence(text(22)) as computed:
+        store(MODEL, cache, computed, text(22))
+    for _ in range(2):
+        with cache.sequence(text(22)) as hit:
+            assert hit.length == 20
+            outputs.append(MODEL.feed(cache, hit, text(22)))
+        with cache.sequence() as hog:
+            hog.reserve(32)
+        assert pages(cache) == (0, 0)
+    assert torch.equal(*outputs)
+
+
 @on(SMALL_HEADS)
 def test_a_cache_on_shards_is_not_mapped(client):
     with pytest.raises(attnd.Unsupported, match=r"a cache on the shards .* cannot be mapped"):

@@ -1,7 +1,8 @@
 """The page accounting of docs/cache.md, with Python objects for pages and no daemon.
 
 Which prefix pages an eviction takes is the daemon's choice. So after one the ledger marks all that
-it could have taken as in doubt, and gives bounds where it would have given a number.
+it could have taken as in doubt, and gives bounds where it would have given a number. The spill
+tiers are taken to have room for every prefix.
 """
 
 from collections import defaultdict
@@ -47,6 +48,7 @@ class Ledger:
         self.groups = range(len(windows))
         self.accounts = []
         self.tree = defaultdict(list)  # (group, salt, ids): the pages that it may hold there
+        self.ever_cached = set()  # of those keys; each has a page or a spilled copy
 
     # Counts
 
@@ -94,6 +96,7 @@ class Ledger:
             for group, table in enumerate(account.tables):
                 if index in table:
                     page, rivals = table[index], self.tree[self.slot(account, group, index)]
+                    self.ever_cached.add(self.slot(account, group, index))
                     if page not in rivals and all(rival.in_doubt for rival in rivals):
                         page.in_tree, page.in_doubt = True, bool(rivals)
                         rivals.append(page)
@@ -108,12 +111,22 @@ class Ledger:
             for pages in self.tree.values():
                 pages[:] = [page for page in pages if page not in unused]
 
-    def match(self, account, counting_doubtful):
+    def is_resident(self, slot):
+        return any(not page.in_doubt for page in self.tree.get(slot, ()))
+
+    def may_have_restored(self, account, length):
+        for group in self.groups:
+            for index in range(length // self.size):
+                slot = self.slot(account, group, index)
+                if slot in self.ever_cached and not self.is_resident(slot):
+                    self.tree[slot].append(Page(in_tree=True, in_doubt=True))
+
+    def match(self, account, counting_spilled):
         """The tokens that a new sequence finds cached."""
 
         def present(group, index):
-            pages = self.tree.get(self.slot(account, group, index), ())
-            return any(counting_doubtful or not page.in_doubt for page in pages)
+            slot = self.slot(account, group, index)
+            return slot in self.ever_cached if counting_spilled else self.is_resident(slot)
 
         for depth in range(max(account.known - 1, 0) // self.size, 0, -1):
             length = depth * self.size

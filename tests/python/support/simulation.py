@@ -211,9 +211,17 @@ class Simulation:
         ids = earlier[: rng.choice((None, rng.randint(0, len(earlier))))]
         ids += self.new_ids(self.some_tokens())
         account = ledger.blank(ids, rng.choice(("", "", "", "salt")), self.some_name())
+        least, most = ledger.match(account, False), ledger.match(account, True)
+        had_room = self.fits({account: most})
         handle = self.caches[client].sequence(ids, salt=account.salt, name=account.name)
         length = handle.length
-        assert ledger.match(account, False) <= length <= ledger.match(account, True)
+        assert (most if had_room else least) <= length <= most
+        if least < most:
+            spilled, stats = self.follow_spills(())
+            assert not spilled or (self.spills and not had_room)
+            self.seen["restored a prefix"] += stats.pages_spilled < self.stats.pages_spilled
+            ledger.may_have_evicted(none_left=False)
+            ledger.may_have_restored(account, most)
         self.prefix_tokens += length
         self.seen["hit"] += length > 0
         if ledger.adopt(account, length):
