@@ -19,6 +19,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.lora.request import LoRARequest
+from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import (
     KVCacheConfig,
@@ -95,6 +96,19 @@ def daemon(start_daemon):
     return start_daemon()
 
 
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def overlaps_steps(request, monkeypatch):
+    """Asynchronous scheduling is a GPU's default, and vLLM's CPU platform turns it off."""
+    adjust = CpuPlatform.check_and_update_config
+
+    def adjust_and_choose(config):
+        adjust(config)
+        config.scheduler_config.async_scheduling = request.param
+
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(adjust_and_choose))
+    return request.param
+
+
 @pytest.fixture
 def warnings(caplog):
     """The connector's warnings so far."""
@@ -139,10 +153,11 @@ def test_a_conversation_finds_its_answers_and_a_copy_of_the_model_shares(llama, 
         assert len(scored.prompt_logprobs) == len(PROMPT)
 
 
-def test_preempted_requests_and_reused_blocks_keep_their_tokens(llama, daemon):
+def test_preempted_requests_and_reused_blocks_keep_their_tokens(llama, daemon, overlaps_steps):
     prompts = [PROMPT[:50] + each for each in random_prompts(*range(10, 90, 10), seed=1)]
     expected = expected_tokens(llama, prompts, 40)
     with sharing(llama, daemon, max_model_len=256, num_gpu_blocks_override=24) as llm:
+        assert (llm.llm_engine.engine_core.engine_core.batch_queue is not None) == overlaps_steps
         assert tokens_of(generate(llm, prompts, 40)) == expected
         assert metric(llm, "num_preemptions") > 0
         _Rank.current.transfers.flush()
@@ -156,7 +171,7 @@ def test_preempted_requests_and_reused_blocks_keep_their_tokens(llama, daemon):
     [("mistral", {}), ("gemma2", {"head_dim": 16, "query_pre_attn_scalar": 16})],
     ids=["all layers", "every other layer"],
 )
-def test_a_windowed_model_shares(family, settings, daemon, tmp_path):
+def test_a_windowed_model_shares(family, settings, daemon, tmp_path, overlaps_steps):
     model = tiny_model(tmp_path, family, num_key_value_heads=2, sliding_window=24, **settings)
     with sharing(model, daemon, dtype="float32", max_num_batched_tokens=40) as llm:
         answer, _ = ask(llm, count=60)
@@ -165,7 +180,7 @@ def test_a_windowed_model_shares(family, settings, daemon, tmp_path):
         assert ask(llm, PROMPT + answer) == (right(model, PROMPT + answer), 208)
 
 
-def test_speculative_decoding_saves_only_accepted_tokens(llama, daemon):
+def test_speculative_decoding_saves_only_accepted_tokens(llama, daemon, overlaps_steps):
     prompt = PROMPT[:10] * 8
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     with sharing(llama, daemon, speculative_config=speculation | {"prompt_lookup_min": 1}) as llm:
