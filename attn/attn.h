@@ -92,13 +92,16 @@ typedef enum { ATTN_UNQUANTISED, ATTN_FP8_E4M3, ATTN_INT8 } attn_kv_format;
 
 // What one layer keeps per token.
 typedef struct {
-    attn_dtype dtype; // of the keys and values as the caller gives them
+    attn_dtype dtype; // of q, and of any keys and values that the caller gives unquantised
     int64_t heads, head_dim, v_head_dim;
 
-    // In a cache only.
+    // In a cache, or with `callers_fp8`.
     attn_kv_format format;
     float k_scale, v_scale; // of an 8-bit format, or 0 for one per token and head: see quantise.h
     bool latent;            // MLA: the value is the key's first v_head_dim elements, stored once
+    // k and v are ATTN_FP8 in the caller's pages. Unlike a cache's, those rows have no padding and
+    // no scales of their own, and their bytes can be NaN.
+    bool callers_fp8;
 } attn_kv_shape;
 
 typedef struct {

@@ -201,7 +201,7 @@ static bool check_offsets(attn_offsets offsets, const char *name, const attn_ten
 static bool check_call(attn_batch *batch, const attn_call *call, int rank, fault *why)
 {
     return attn_check_rank(call->q, "q", rank, why) &&
-           attn_check_keys(&batch->kv, call, rank, why) &&
+           attn_check_keys(&batch->kv, call, rank, /*paged=*/false, why) &&
            attn_check_queries(batch, call, rank, why);
 }
 
@@ -294,7 +294,7 @@ static bool check_paged_call(attn_batch *batch, const attn_call *call, bool pack
     *batch = (attn_batch){0};
     if (call->saved)
         return FAIL(why, FAULT_UNSUPPORTED, "paged keys have no backward pass to save for");
-    if (!attn_check_keys(&batch->kv, call, ATTN_DENSE, why) ||
+    if (!attn_check_keys(&batch->kv, call, ATTN_DENSE, /*paged=*/true, why) ||
         !attn_check_queries(batch, call, packed ? ATTN_PACKED : ATTN_DENSE, why))
         return false;
     batch->caller_pages.size = call->k->shape[1];

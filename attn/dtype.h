@@ -6,16 +6,17 @@
 
 #include "base/arith.h"
 
-typedef enum { ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_BOOL /* for masks only */ } attn_dtype;
+// ATTN_BOOL is only for masks. ATTN_FP8 is e4m3, and is only for k and v in the caller's pages.
+typedef enum { ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_BOOL, ATTN_FP8 } attn_dtype;
 
 HOST_DEVICE int64_t attn_dtype_size(attn_dtype dtype)
 {
-    return dtype == ATTN_F32 ? 4 : dtype == ATTN_BOOL ? 1 : 2;
+    return dtype == ATTN_F32 ? 4 : dtype >= ATTN_BOOL ? 1 : 2;
 }
 
 static inline const char *attn_dtype_name(attn_dtype dtype)
 {
-    static const char *const names[] = {"float32", "float16", "bfloat16", "bool"};
+    static const char *const names[] = {"float32", "float16", "bfloat16", "bool", "float8_e4m3fn"};
     return names[dtype];
 }
 

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "attn/quantise.h"
+
 // ---- The search, on one CPU thread ----
 
 // A step looks at one row, key or element of the bias.
@@ -75,14 +77,20 @@ static float read_key(search *s, const stored_key *key, bool in_v, int64_t dim)
     return (in_v ? key->v : key->k)[dim];
 }
 
+static float key_value(const attn_kv_shape *kv, const attn_rows *row, int64_t dim, float scale)
+{
+    const char *at = row->data + dim * row->dim_stride;
+    return kv->callers_fp8 ? attn_stored_value(kv, (uint8_t)*at) * scale : attn_load(kv->dtype, at);
+}
+
 void attn_read_key(const attn_batch *batch, const attn_sequence *sequence, int64_t kv_head,
                    int64_t key, float *k, float *v)
 {
     attn_key found = attn_key_at(batch, sequence, kv_head, key);
     for (int64_t d = 0; d < batch->kv.head_dim; d++)
-        k[d] = attn_element(batch->kv.dtype, &found.k, 0, 0, d);
+        k[d] = key_value(&batch->kv, &found.k, d, batch->kv.k_scale);
     for (int64_t d = 0; d < batch->kv.v_head_dim; d++)
-        v[d] = attn_element(batch->kv.dtype, &found.v, 0, 0, d);
+        v[d] = key_value(&batch->kv, &found.v, d, batch->kv.v_scale);
 }
 
 bool attn_diagnose_nan(const attn_batch *batch, bool backward, attn_key_reader *read,

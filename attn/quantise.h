@@ -45,3 +45,10 @@ HOST_DEVICE float attn_byte_value(attn_kv_format format, uint8_t byte)
     return float_from_bits((uint32_t)(byte & 0x80) << 24 | (uint32_t)(byte & 0x7f) << 20) *
            0x1p120F;
 }
+
+// A cache keeps a row's NaN in its scale, and its padding may be any byte. So only the caller's own
+// bytes can be NaN.
+HOST_DEVICE float attn_stored_value(const attn_kv_shape *kv, uint8_t byte)
+{
+    return kv->callers_fp8 && (byte & 0x7f) == 0x7f ? NAN : attn_byte_value(kv->format, byte);
+}

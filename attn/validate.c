@@ -9,20 +9,33 @@ static bool check_range(const char *name, int64_t value, int64_t limit, fault *w
            INVALID(why, "%s is %ld; it must be from 1 to %ld", name, value, limit);
 }
 
+static bool check_dtype(const attn_tensor *tensor, bool ok, const char *expected, fault *why)
+{
+    return ok || INVALID(why, "%s has dtype %s; it must be %s", tensor->name,
+                         attn_dtype_name(tensor->dtype), expected);
+}
+
+static bool check_floating(const attn_tensor *tensor, fault *why)
+{
+    return check_dtype(tensor, tensor->dtype < ATTN_BOOL, "floating, in 16 or 32 bits", why);
+}
+
 static bool check_scale(const attn_kv_shape *kv, const char *name, float scale, fault *why)
 {
     if (scale != 0 && kv->format == ATTN_UNQUANTISED)
         return INVALID(why, "%s is %g, but only an 8-bit cache has scales", name, (double)scale);
     return scale == 0 || (scale >= FLT_MIN && scale <= FLT_MAX / 448) ||
-           INVALID(why,
-                   "%s is %g; it must be from 1.2e-38 to 7.5e35, or 0 for one a token and head",
-                   name, (double)scale);
+           INVALID(why, "%s is %g; it must be from 1.2e-38 to 7.5e35, or 0 for %s", name,
+                   (double)scale, kv->callers_fp8 ? "1" : "one a token and head");
 }
 
 bool attn_check_kv_shape(const attn_kv_shape *kv, fault *why)
 {
-    if (kv->dtype == ATTN_BOOL)
-        return INVALID(why, "the keys have dtype bool; it must be float32, float16 or bfloat16");
+    if (kv->dtype >= ATTN_BOOL)
+        return INVALID(why, "the keys have dtype %s; it must be float32, float16 or bfloat16%s",
+                       attn_dtype_name(kv->dtype),
+                       kv->dtype == ATTN_FP8 ? ", except in a forward call on the caller's pages"
+                                             : "");
     if (kv->latent && kv->v_head_dim > kv->head_dim)
         return INVALID(
             why, "v_head_dim is %ld; in a latent layer it must be at most the head_dim of %ld",
@@ -166,6 +179,10 @@ bool attn_check_queries(attn_batch *batch, const attn_call *call, int rank, faul
         !check_like(q, q, kv->dtype, kv->head_dim, "the keys", why))
         return false;
 
+    if ((call->k_scale != 0 || call->v_scale != 0) && !kv->callers_fp8)
+        return INVALID(why, "%s is set, but only float8_e4m3fn k and v take a scale from the call",
+                       call->k_scale != 0 ? "k_scale" : "v_scale");
+
     batch->dtype = q->dtype;
     batch->heads = q->shape[rank - 2];
     if (!check_range("the head count of q", batch->heads, ATTN_MAX_HEADS, why))
@@ -177,7 +194,7 @@ bool attn_check_queries(attn_batch *batch, const attn_call *call, int rank, faul
            check_options(&batch->options, call, kv->head_dim, why);
 }
 
-bool attn_check_keys(attn_kv_shape *kv, const attn_call *call, int rank, fault *why)
+bool attn_check_keys(attn_kv_shape *kv, const attn_call *call, int rank, bool paged, fault *why)
 {
     const attn_tensor *k = call->k;
     const attn_tensor *v = call->v;
@@ -187,6 +204,15 @@ bool attn_check_keys(attn_kv_shape *kv, const attn_call *call, int rank, fault *
                           .heads = k->shape[rank - 2],
                           .head_dim = k->shape[rank - 1],
                           .v_head_dim = v->shape[rank - 1]};
+    if (paged && k->dtype == ATTN_FP8) {
+        if (!check_present(call->q, "q", why) || !check_floating(call->q, why))
+            return false;
+        kv->dtype = call->q->dtype;
+        kv->format = ATTN_FP8_E4M3;
+        kv->k_scale = call->k_scale != 0 ? call->k_scale : 1;
+        kv->v_scale = call->v_scale != 0 ? call->v_scale : 1;
+        kv->callers_fp8 = true;
+    }
     return attn_check_kv_shape(kv, why) && check_like(v, k, k->dtype, kv->v_head_dim, "k", why);
 }
 
@@ -203,12 +229,6 @@ static bool check_broadcast(const attn_tensor *tensor, int rank, const int64_t *
                          attn_dims_format(full, rank).text);
 }
 
-static bool check_dtype(const attn_tensor *tensor, bool ok, const char *expected, fault *why)
-{
-    return ok || INVALID(why, "%s has dtype %s; it must be %s", tensor->name,
-                         attn_dtype_name(tensor->dtype), expected);
-}
-
 bool attn_check_score_inputs(const attn_call *call, const int64_t full[4], fault *why)
 {
     const char *axes = "[batch, heads, queries, keys]";
@@ -219,10 +239,10 @@ bool attn_check_score_inputs(const attn_call *call, const int64_t full[4], fault
     const attn_tensor *sinks = call->sinks;
     return (!mask || (check_dtype(mask, mask->dtype == ATTN_BOOL, "bool", why) &&
                       check_broadcast(mask, 4, full, ragged, axes, why))) &&
-           (!bias || (check_dtype(bias, bias->dtype != ATTN_BOOL, "floating", why) &&
-                      check_broadcast(bias, 4, full, ragged, axes, why))) &&
+           (!bias ||
+            (check_floating(bias, why) && check_broadcast(bias, 4, full, ragged, axes, why))) &&
            (!slopes || (check_dtype(slopes, slopes->dtype == ATTN_F32, "float32", why) &&
                         check_broadcast(slopes, 2, full, 2, "[batch, heads]", why))) &&
-           (!sinks || (check_dtype(sinks, sinks->dtype != ATTN_BOOL, "floating", why) &&
+           (!sinks || (check_floating(sinks, why) &&
                        attn_check_tensor(sinks, sinks->dtype, 1, &full[1], "the heads of q", why)));
 }

@@ -28,6 +28,7 @@ typedef struct {
     int64_t window_left, window_right; // -1 for no limit
     float softcap, dropout;
     uint64_t seed;
+    float k_scale, v_scale; // of fp8 k and v; 0 for 1
 
     block_cache *block_cache; // for its batch's memory, or NULL
 } attn_call;
@@ -41,8 +42,8 @@ bool attn_check_rank(const attn_tensor *tensor, const char *name, int rank, faul
 bool attn_check_tensor(const attn_tensor *tensor, attn_dtype dtype, int rank, const int64_t *shape,
                        const char *like, fault *why);
 
-// Checks k and v against each other, and gives their shape.
-bool attn_check_keys(attn_kv_shape *kv, const attn_call *call, int rank, fault *why);
+// Checks k and v against each other, and gives their shape. Only `paged` ones can be fp8.
+bool attn_check_keys(attn_kv_shape *kv, const attn_call *call, int rank, bool paged, fault *why);
 
 // Checks q, the outputs and the options against batch->kv, and fills in the batch's other scalars.
 bool attn_check_queries(attn_batch *batch, const attn_call *call, int rank, fault *why);

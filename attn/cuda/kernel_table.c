@@ -207,12 +207,29 @@ static bool is_faster_on_mma(const attn_batch *batch, const attn_sequence *s)
            (batch->kv.head_dim | batch->kv.v_head_dim) % 8 != 0;
 }
 
+// The mma kernels read 8-bit rows only in aligned vectors of 16 bytes. Rows from the host get a
+// dense copy.
+static bool has_unaligned_fp8(const attn_batch *batch, const attn_sequence *s)
+{
+    if (!batch->kv.callers_fp8)
+        return false;
+    int64_t offsets = batch->kv.head_dim | batch->kv.v_head_dim;
+    for (attn_role role = ATTN_K; role <= ATTN_V && batch->on_device >> role & 1; role++) {
+        const attn_rows *rows = attn_sequence_rows(s, role);
+        offsets |= (int64_t)(uintptr_t)rows->data | rows->token_stride | rows->head_stride |
+                   batch->caller_pages.k_stride | batch->caller_pages.v_stride |
+                   (rows->dim_stride != 1);
+    }
+    return offsets % 16 != 0;
+}
+
 cuda_family cuda_select_family(unsigned families, const attn_batch *batch,
                                const attn_sequence *sequence)
 {
     if (sequence->families)
         families &= sequence->families;
-    if (attn_suits_tensor_cores(&batch->kv, CUDA_MAX_MMA_DIMS)) {
+    if (attn_suits_tensor_cores(&batch->kv, CUDA_MAX_MMA_DIMS) &&
+        !has_unaligned_fp8(batch, sequence)) {
         bool has_mma = families >> CUDA_MMA & 1;
         if (families >> CUDA_WGMMA & 1 && !wgmma_obstacle(batch, sequence) &&
             !(has_mma && is_faster_on_mma(batch, sequence)))
@@ -235,6 +252,11 @@ bool cuda_check_supported(const attn_backend *backend, unsigned families, const 
                     "with %s",
                     attn_dtype_name(kv->dtype), kv->head_dim, kv->v_head_dim, backend->device,
                     backend->kernels);
+    if (batch->count > 0 && has_unaligned_fp8(batch, batch->sequences))
+        return FAIL(why, FAULT_UNSUPPORTED,
+                    "fp8 rows that are not aligned vectors of 16 bytes need the general kernels, "
+                    "and %s serves only with %s",
+                    backend->device, backend->kernels);
     if (families >> CUDA_MMA & 1)
         return true;
     // A cache is opened with a batch of no sequences.

@@ -466,7 +466,10 @@ static bool launch_family(launch_context *ctx, cuda_family family, cuda_operatio
     ctx->kernels = cuda_kernels_for(launcher->table, family, &batch->kv, masked);
     cuda_stream_group *group = ctx->stream->group;
     group->families |= 1U << family;
-    if (family != CUDA_GENERAL && !ctx->staging->aligned)
+    bool left_tensor_cores =
+        batch->kv.callers_fp8 &&
+        attn_suits_tensor_cores(&batch->kv, cuda_tensor_core_dims(launcher->table->families));
+    if (family == CUDA_GENERAL ? left_tensor_cores : !ctx->staging->aligned)
         group->slow_paths |= 1U << ATTN_SLOW_UNALIGNED;
     // One wgmma CTA fits on a multiprocessor, or two of another family.
     int resident = (family == CUDA_WGMMA ? 1 : 2) * group->gpu->multiprocessors;

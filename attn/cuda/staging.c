@@ -41,16 +41,17 @@ cuda_copy cuda_shape_of(const attn_batch *batch, attn_role role, int64_t queries
     const attn_kv_shape *kv = &batch->kv;
     int64_t heads = batch->heads;
     int64_t size = attn_dtype_size(kv->dtype);
+    int64_t key_size = kv->callers_fp8 ? 1 : size;
     switch (role) {
     case ATTN_Q:
     case ATTN_DQ:
         return (cuda_copy){.tokens = queries, heads, kv->head_dim, size};
     case ATTN_K:
     case ATTN_DK:
-        return (cuda_copy){.tokens = keys, kv->heads, kv->head_dim, size};
+        return (cuda_copy){.tokens = keys, kv->heads, kv->head_dim, key_size};
     case ATTN_V:
     case ATTN_DV:
-        return (cuda_copy){.tokens = keys, kv->heads, kv->v_head_dim, size};
+        return (cuda_copy){.tokens = keys, kv->heads, kv->v_head_dim, key_size};
     case ATTN_OUT:
     case ATTN_D_OUT:
         return (cuda_copy){.tokens = queries, heads, kv->v_head_dim, size};
@@ -421,7 +422,7 @@ static bool is_aligned(const cuda_staging *staging, cuda_operation operation)
         if (attn_span_length(attn_all_visible_keys(batch, s)) == 0)
             continue;
         misaligned |= misalignment(&s->q, kv->head_dim);
-        if (kv->format == ATTN_UNQUANTISED) // 8-bit rows are always aligned
+        if (kv->format == ATTN_UNQUANTISED) // the mma kernels get only aligned 8-bit rows
             misaligned |= misalignment(&s->k, kv->head_dim) | misalignment(&s->v, kv->v_head_dim);
         if (operation == CUDA_BACKWARD)
             misaligned |= misalignment(&s->d_out, kv->v_head_dim);

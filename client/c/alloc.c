@@ -72,7 +72,7 @@ attnd_code attnd_use_device(attnd_client *client, int device)
 
 // ---- DLPack: a framework takes over device memory, and neither library links the other ----
 
-enum { DL_CUDA = 2, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
+enum { DL_CUDA = 2, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6, DL_FLOAT8_E4M3FN = 10 };
 
 // DLManagedTensor, whose layout is DLPack's stable ABI, and then the arrays that it points to.
 typedef struct managed_tensor {
@@ -116,7 +116,7 @@ void *attnd_alloc_dlpack(attnd_client *client, int device, void *stream, attnd_d
 {
     fault why;
     int64_t bytes;
-    bool valid = (dtype >= ATTND_FLOAT32 && dtype <= ATTND_BOOL && rank >= 0) ||
+    bool valid = (dtype >= ATTND_FLOAT32 && dtype <= ATTND_FLOAT8_E4M3 && rank >= 0) ||
                  INVALID(&why, "no tensor has dtype %d and %d axes", dtype, rank);
     managed_tensor *t =
         valid ? allocate(1, sizeof *t + 2 * sizeof *t->axes * rank, "a tensor", &why) : NULL;
@@ -124,9 +124,10 @@ void *attnd_alloc_dlpack(attnd_client *client, int device, void *stream, attnd_d
         *t = (managed_tensor){.device_type = DL_CUDA,
                               .device = device,
                               .rank = rank,
-                              .type_code = dtype == ATTND_BOOL       ? DL_BOOL
-                                           : dtype == ATTND_BFLOAT16 ? DL_BFLOAT
-                                                                     : DL_FLOAT,
+                              .type_code = dtype == ATTND_BOOL          ? DL_BOOL
+                                           : dtype == ATTND_FLOAT8_E4M3 ? DL_FLOAT8_E4M3FN
+                                           : dtype == ATTND_BFLOAT16    ? DL_BFLOAT
+                                                                        : DL_FLOAT,
                               .bits = (uint8_t)(8 * element_size(dtype)),
                               .lanes = 1,
                               .shape = t->axes,

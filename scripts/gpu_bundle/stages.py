@@ -184,6 +184,7 @@ class Stages:
                 "device_torch",
                 "device_local",
                 "device_offsets",
+                "device_fp8",
                 "device_mapped",
                 "device_nan",
                 "device_vllm",

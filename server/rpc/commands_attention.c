@@ -44,6 +44,8 @@ static bool decode_call(request_job *req_job, const Attnd__Attention *wire, cons
         .softcap = wire->softcap,
         .dropout = wire->dropout,
         .seed = wire->dropout_seed,
+        .k_scale = wire->k_scale,
+        .v_scale = wire->v_scale,
         .block_cache = req_job->client->rpc->block_cache,
     };
     region *payload = req->payload;

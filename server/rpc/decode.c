@@ -102,8 +102,12 @@ bool decode_dtype(Attnd__Dtype wire, const char *what, attn_dtype *dtype, fault 
     case ATTND__DTYPE__BOOL:
         *dtype = ATTN_BOOL;
         return true;
+    case ATTND__DTYPE__FLOAT8_E4M3:
+        *dtype = ATTN_FP8;
+        return true;
     default:
-        return INVALID(why, "%s has dtype %d; it must be FLOAT32, FLOAT16, BFLOAT16 or BOOL", what,
-                       (int)wire);
+        return INVALID(
+            why, "%s has dtype %d; it must be FLOAT32, FLOAT16, BFLOAT16, BOOL or FLOAT8_E4M3",
+            what, (int)wire);
     }
 }

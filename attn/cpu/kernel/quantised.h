@@ -90,8 +90,14 @@ INLINE vec vec_load_bytes(attn_kv_format format, const char *from)
 
 // `widen` for bytes.
 static void widen_bytes(attn_kv_format format, float *to, int64_t pitch, const char *from,
-                        int64_t count)
+                        int64_t stride, int64_t count)
 {
+    char gathered[ATTN_MAX_HEAD_DIM];
+    if (stride != 1) {
+        for (int64_t i = 0; i < count; i++)
+            gathered[i] = from[i * stride];
+        from = gathered;
+    }
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
         vec_store(widened(to, pitch, i), vec_load_bytes(format, from + i));
@@ -100,6 +106,39 @@ static void widen_bytes(attn_kv_format format, float *to, int64_t pitch, const c
         memcpy(last, from + i, (size_t)(count - i));
         vec_store(widened(to, pitch, i), vec_load_bytes(format, last));
     }
+}
+
+// The scale of a row of the caller's own fp8. As in a cache, it is NaN if the row holds one: the
+// vectors read e4m3's NaN as a finite value.
+INLINE float scale_of_row(row_view row, float fixed)
+{
+    typedef uint8_t sixteen_bytes __attribute__((vector_size(16)));
+    sixteen_bytes carries = {0}; // adding 1 to a NaN's magnitude carries into its sign
+    int64_t i = 0;
+    for (sixteen_bytes bytes; row.stride == 1 && i + 16 <= row.count; i += 16) {
+        memcpy(&bytes, row.data + i, sizeof bytes);
+        carries |= (bytes & 0x7f) + 1;
+    }
+    uint64_t words[2];
+    memcpy(words, &carries, sizeof words);
+    for (; i < row.count; i++)
+        words[0] |= (row.data[i * row.stride] & 0x7fU) + 1;
+    return (words[0] | words[1]) & 0x8080808080808080 ? NAN : fixed;
+}
+
+// Loads the scales of the sequence's key `index`, which is `token` of these rows.
+INLINE void load_scales(const task *t, const attn_key *key, int64_t token, int64_t index)
+{
+    const attn_kv_shape *kv = &t->batch->kv;
+    float scales[2];
+    if (kv->callers_fp8) {
+        scales[0] = scale_of_row(row_at(&key->k, token, 0, kv->head_dim), kv->k_scale);
+        scales[1] = scale_of_row(row_at(&key->v, token, 0, kv->v_head_dim), kv->v_scale);
+    } else {
+        memcpy(scales, key->k.data + record_scales_offset(kv), sizeof scales);
+    }
+    for (int64_t k_or_v = 0; k_or_v < 2; k_or_v++)
+        t->scratch->scales[k_or_v * BLOCK_KEYS + index % BLOCK_KEYS] = scales[k_or_v];
 }
 
 // Bytes are large where their scale is small, so q times them could overflow though q.k does not.

@@ -115,9 +115,11 @@ INLINE void vec_store_bf16(void *to, vec value)
     memcpy(to, &halves, sizeof halves);
 }
 
+// ATTN_FP8 comes divided by FP8_RESCALE.
 INLINE vec vec_load_as(attn_dtype dtype, const char *from)
 {
     return dtype == ATTN_F32   ? vec_load(from)
+           : dtype == ATTN_FP8 ? vec_load_fp8(from)
            : dtype == ATTN_F16 ? vec_load_f16(from)
                                : vec_load_bf16(from);
 }

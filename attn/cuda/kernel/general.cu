@@ -46,7 +46,9 @@ template <class Stationary, bool KV8 = false> struct simt_loop {
             if (KV8 && t.batch.kv.format != ATTN_UNQUANTISED && local < BLOCK &&
                 contains(streamed, block_start + local))
                 smem.tiles.scales[local] =
-                    ptx::load<cuda_scales>(key_side::locate_scales(t, block_start + local));
+                    t.batch.kv.callers_fp8
+                        ? cuda_scales{t.batch.kv.k_scale, t.batch.kv.v_scale}
+                        : ptx::load<cuda_scales>(key_side::locate_scales(t, block_start + local));
             visit(block_start, (int)min64(streamed.end - block_start, BLOCK));
         }
         return true;

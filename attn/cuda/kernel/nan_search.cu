@@ -137,11 +137,12 @@ SEARCH_FUNCTION stored_key find_key(search *s, int64_t kv_head, int64_t key)
         page = ptx::load<int64_t>(sequence.page_ids + (sequence.first_slot + key) / size);
         key = (sequence.first_slot + key) % size;
     }
+    const attn_kv_shape &kv = s->batch->kv;
     const char *scales = attn_row(&s->by->smem.sequence.scales, key, kv_head) + page;
     return {attn_row(&sequence.k, key, kv_head) + page * s->batch->caller_pages.k_stride,
             attn_row(&sequence.v, key, kv_head) + page * s->batch->caller_pages.v_stride,
-            s->batch->kv.format == ATTN_UNQUANTISED ? cuda_scales{}
-                                                    : ptx::load<cuda_scales>(scales)};
+            kv.format == ATTN_UNQUANTISED || kv.callers_fp8 ? cuda_scales{kv.k_scale, kv.v_scale}
+                                                            : ptx::load<cuda_scales>(scales)};
 }
 
 SEARCH_FUNCTION float read_key(search *s, const stored_key *key, bool in_v, int64_t dim)
@@ -152,7 +153,7 @@ SEARCH_FUNCTION float read_key(search *s, const stored_key *key, bool in_v, int6
     if (kv.format == ATTN_UNQUANTISED)
         return read_element(s, kv.dtype, at);
     s->by->work++;
-    return attn_byte_value(kv.format, ptx::load<uint8_t>(at)) *
+    return attn_stored_value(&kv, ptx::load<uint8_t>(at)) *
            (in_v ? key->scales.value : key->scales.key);
 }
 

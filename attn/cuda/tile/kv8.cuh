@@ -53,9 +53,14 @@ template <class Half, class Shape> struct kv8_stages {
         if (int local = ptx::thread_index() - (THREADS - BLOCK); local >= 0) {
             bool wanted = Shape::MASKED ? from[local].q_or_k != nullptr
                                         : contains(t.work.streamed, block_start + local);
-            ptx::cp_async_8(ptx::shared_address(&scales[stage][local]),
-                            wanted ? key_side::locate_scales(t, block_start + local) : nullptr,
-                            wanted);
+            const attn_kv_shape &kv = t.batch.kv;
+            if (kv.callers_fp8)
+                ptx::store_shared(scales[stage][local],
+                                  wanted ? cuda_scales{kv.k_scale, kv.v_scale} : cuda_scales{});
+            else
+                ptx::cp_async_8(ptx::shared_address(&scales[stage][local]),
+                                wanted ? key_side::locate_scales(t, block_start + local) : nullptr,
+                                wanted);
         }
     }
 
@@ -66,6 +71,10 @@ template <class Half, class Shape> struct kv8_stages {
             widen_block<ATTN_INT8>(stage);
         else
             widen_block<ATTN_FP8_E4M3>(stage);
+        if (t.batch.kv.callers_fp8) {
+            restore_nans(*q_or_k, keys[stage]);
+            restore_nans(*dout_or_v, values[stage]);
+        }
         if (int local = ptx::thread_index() - (THREADS - BLOCK); local >= 0) {
             cuda_scales of_key = ptx::load_shared(scales[stage][local]);
             k_scales[local] = of_key.key * ptx::reciprocal(power_in(of_key.key));
@@ -119,6 +128,25 @@ template <class Half, class Shape> struct kv8_stages {
             }
             ptx::store_shared(q_or_k->at(row, i % OCTETS), key);
             ptx::store_shared(dout_or_v->at(row, i % OCTETS), widen<FORMAT>(values[stage][i]));
+        }
+    }
+
+    // widen_pair makes e4m3's NaN finite: see attn_stored_value. This turns the whole vector around
+    // one into NaN, on the thread that widened it.
+    static DEVICE void restore_nans(tile &widened, const octet *bytes)
+    {
+        constexpr uint32_t EACH = 0x01010101, NANS = 0x7fff7fff;
+        UNROLL
+        for (int round = 0; round < BLOCK * OCTETS / THREADS; round++) {
+            unsigned i = round * THREADS + ptx::thread_index();
+            octet eight = bytes[i];
+            uint32_t carries = 0; // adding 1 to a NaN's magnitude carries into its sign
+            UNROLL
+            for (uint32_t word : eight.words)
+                carries |= (word & 0x7f * EACH) + EACH;
+            if (carries & 0x80 * EACH)
+                ptx::store_shared(widened.at(i / OCTETS, i % OCTETS),
+                                  vector16{{NANS, NANS, NANS, NANS}});
         }
     }
 };

@@ -109,7 +109,7 @@ template <class Stationary, bool KV8 = false> struct simt_tiles {
             else if (format == ATTN_UNQUANTISED)
                 element = load_element(dtype, data + offset);
             else
-                element = attn_byte_value(format, ptx::load<uint8_t>(data + offset)) *
+                element = attn_stored_value(&t.batch.kv, ptx::load<uint8_t>(data + offset)) *
                           (which == DOUT_OR_V ? scales[local].value : scales[local].key);
         }
     }

@@ -212,7 +212,7 @@ struct key_side {
                 element(t, t.sequence.v, slot.remainder) + page * t.batch.caller_pages.v_stride};
     }
 
-    // The address of a key's scales. 8-bit pages are always a cache's, whose page ids count bytes.
+    // The address of a key's scales in a cache, whose page ids count bytes.
     static DEVICE const char *locate_scales(const task &t, int64_t key)
     {
         division slot = divide(key, t.params.page_size);

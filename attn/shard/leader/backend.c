@@ -51,6 +51,8 @@ static bool supports(const attn_backend *backend, const attn_batch *batch, fault
 {
     const shard_group *group = group_of(backend);
     shard_partition partition = partition_of(backend, &batch->kv);
+    if (batch->kv.callers_fp8)
+        return FAIL(why, FAULT_UNSUPPORTED, "a sharded daemon does not take float8_e4m3fn pages");
     return cuda_check_supported(backend, group->options.families, batch, why) &&
            shard_check_query_limits(batch, &partition, why) &&
            attn_check_healthy(group->backend, why);

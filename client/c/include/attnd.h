@@ -195,7 +195,8 @@ typedef enum {
     ATTND_FLOAT32 = 1,
     ATTND_FLOAT16 = 2,
     ATTND_BFLOAT16 = 3,
-    ATTND_BOOL = 4 /* one byte; for masks */
+    ATTND_BOOL = 4,       /* one byte; for masks */
+    ATTND_FLOAT8_E4M3 = 5 /* float8_e4m3fn; for k and v in the caller's pages */
 } attnd_dtype;
 
 /* A strided view of memory. A zeroed struct is an absent tensor. */
@@ -309,6 +310,8 @@ typedef struct {
     /* NULL, or device memory from which the kernels read the seed, in place of dropout_seed. So
      * each replay of a CUDA graph can have another. It needs a NULL client. */
     const uint64_t *device_seed;
+    /* With k and v of ATTND_FLOAT8_E4M3: an element is its byte's value times this. 0 means 1. */
+    float k_scale, v_scale;
 } attnd_attention;
 
 #define ATTND_SAVED_EXTRA 2
@@ -348,7 +351,7 @@ typedef struct {
 
 /* Attention over such pages. k and v are [pages, page size, heads, dim], both on the host or both
  * on the GPU, and are best kept in attnd_alloc memory. `cu_seqlens_q` has sequences + 1 entries, or
- * is NULL for a dense q. */
+ * is NULL for a dense q. k and v have the dtype of q, or both ATTND_FLOAT8_E4M3. */
 ATTND_API attnd_code attnd_forward_paged(attnd_client *client, const attnd_attention *attention,
                                          const int64_t *cu_seqlens_q, const attnd_pages *pages,
                                          attnd_call **async);
@@ -371,7 +374,7 @@ typedef struct {
 /* attnd_forward_paged with a NULL client and a dense q, checked and planned on the GPU. So it does
  * not wait, and a CUDA graph that captures it can be replayed as the lengths and the table change.
  * `new_k` and `new_v` are both NULL, or [sequences, tokens, heads, dim]. They are first stored in
- * the pages, from each sequence's end on.
+ * the pages, from each sequence's end on. Pages of fp8 take none.
  *
  * If the arrays hold a bad value, the call changes no page and fills its outputs with NaN. A later
  * call on that GPU, or attnd_synchronize, then fails once with ATTND_INVALID_ARGUMENT.

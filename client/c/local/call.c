@@ -10,7 +10,8 @@
 
 _Static_assert(ATTN_F16 - ATTN_F32 == ATTND_FLOAT16 - ATTND_FLOAT32 &&
                    ATTN_BF16 - ATTN_F32 == ATTND_BFLOAT16 - ATTND_FLOAT32 &&
-                   ATTN_BOOL - ATTN_F32 == ATTND_BOOL - ATTND_FLOAT32,
+                   ATTN_BOOL - ATTN_F32 == ATTND_BOOL - ATTND_FLOAT32 &&
+                   ATTN_FP8 - ATTN_F32 == ATTND_FLOAT8_E4M3 - ATTND_FLOAT32,
                "the dtypes are in the same order");
 
 // ---- From the public structs to an attn_call ----
@@ -163,7 +164,9 @@ bool local_call_init(local_call *local, const attnd_attention *attention,
                               .window_right = attention->window_right,
                               .softcap = attention->softcap,
                               .dropout = attention->dropout,
-                              .seed = attention->dropout_seed};
+                              .seed = attention->dropout_seed,
+                              .k_scale = attention->k_scale,
+                              .v_scale = attention->v_scale};
     return add_inputs(local, attention, why) &&
            local_call_add_device_array(local, attention->device_seed, sizeof(uint64_t),
                                        "device_seed", why) &&

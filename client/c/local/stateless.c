@@ -95,6 +95,8 @@ static bool add_new_keys(local_call *local, const attnd_tensor *new_k, const att
 {
     if (!new_k || !new_v)
         return (!new_k && !new_v) || INVALID(why, "new_k and new_v come together");
+    if (local->call.k->dtype == ATTN_FP8)
+        return INVALID(why, "float8_e4m3fn pages take no new keys; store them before the call");
     to->added = new_k->shape[1];
     return (to->ends || INVALID(why, "new keys need ends, to say where they go")) &&
            add_new_rows(local, new_k, "new_k", local->call.k, to->added, &to->new_keys.k,

@@ -16,7 +16,7 @@ static bool check_tensor(const attnd_tensor *tensor, const char *name, fault *wh
 {
     if (tensor->rank < 1 || tensor->rank > MAX_RANK)
         return INVALID(why, "%s has %d axes; it must have 1 to %d", name, tensor->rank, MAX_RANK);
-    if (tensor->dtype < ATTND_FLOAT32 || tensor->dtype > ATTND_BOOL)
+    if (tensor->dtype < ATTND_FLOAT32 || tensor->dtype > ATTND_FLOAT8_E4M3)
         return INVALID(why, "%s has dtype %d, which is no attnd_dtype", name, tensor->dtype);
     for (int axis = 0; axis < tensor->rank; axis++)
         if (tensor->shape[axis] < 0)

@@ -18,7 +18,7 @@ typedef struct {
 
 static inline int64_t element_size(attnd_dtype dtype)
 {
-    return dtype == ATTND_FLOAT32 ? 4 : dtype == ATTND_BOOL ? 1 : 2;
+    return dtype == ATTND_FLOAT32 ? 4 : dtype >= ATTND_BOOL ? 1 : 2;
 }
 
 static inline bool tensor_is_absent(const attnd_tensor *tensor)

@@ -48,6 +48,8 @@ static void copy_options(const attnd_attention *from, Attnd__Attention *to)
     to->softcap = from->softcap;
     to->dropout = from->dropout;
     to->dropout_seed = from->dropout_seed;
+    to->k_scale = from->k_scale;
+    to->v_scale = from->v_scale;
 }
 
 static bool read_nan_report(const call_spec *spec, Attnd__Reply **reply, fault *why)

@@ -21,7 +21,8 @@
 _Static_assert((int)ATTND_FLOAT32 == ATTND__DTYPE__FLOAT32 &&
                    (int)ATTND_FLOAT16 == ATTND__DTYPE__FLOAT16 &&
                    (int)ATTND_BFLOAT16 == ATTND__DTYPE__BFLOAT16 &&
-                   (int)ATTND_BOOL == ATTND__DTYPE__BOOL,
+                   (int)ATTND_BOOL == ATTND__DTYPE__BOOL &&
+                   (int)ATTND_FLOAT8_E4M3 == ATTND__DTYPE__FLOAT8_E4M3,
                "dtypes are sent by number");
 
 // ---- Copies within a GPU ----

@@ -86,7 +86,7 @@ _native.configure(
     torch.int64,
     torch.empty_like,
     torch.empty,
-    DTYPES,
+    DTYPES | {torch.float8_e4m3fn: lib.FLOAT8_E4M3},  # libattnd says where it takes that
     _refuse_tensor,
     _OBSERVERS,
     _autograd_is_on,

@@ -247,6 +247,7 @@ def _as_packed_call(q: Tensor, k: Tensor, v: Tensor, call: Call, pages: Pages) -
 def _check_caches(k_cache: Tensor, v_cache: Tensor, gpu: int) -> None:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         _binding.pack_tensor(name, cache, gpu)
+        _binding.dtype_code(name, cache.dtype)  # not fp8: these calls have no scales
     if k_cache.shape[:3] != v_cache.shape[:3]:
         raise InvalidArgument(
             f"the cache's keys have shape {list(k_cache.shape)} and its values "

@@ -18,7 +18,7 @@ from attnd._errors import BY_CODE, Error, OutOfPages, Unavailable
 NATIVE = Path(__file__).parent / "_native"
 
 PENDING = -1
-FLOAT32, FLOAT16, BFLOAT16, BOOL = 1, 2, 3, 4
+FLOAT32, FLOAT16, BFLOAT16, BOOL, FLOAT8_E4M3 = 1, 2, 3, 4, 5
 KV_AS_GIVEN, KV_FP8_E4M3, KV_INT8 = 0, 1, 2
 SAVED_EXTRA = 2
 MAPPING_UNSTATED, UNMAPPED, MAPPED, MAPPED_IF_PRIVATE = 0, 1, 2, 3

@@ -16,7 +16,8 @@
 //   plan_layer      ()                   out, lse, saved             a decode plan's address, layer
 //
 // Offsets are on the CPU. For kernels in this process they may instead be on the call's GPU, both
-// contiguous and of one dtype. With forward_device_pages they must be, or None.
+// contiguous and of one dtype. With forward_device_pages they must be, or None. For fp8 pages, a
+// layout may go on with k_scale and v_scale.
 #include "client/python/binding/checksum.h"
 #include "client/python/binding/eager.h"
 #include "client/python/binding/request.h"

@@ -226,6 +226,14 @@ static bool read_layout(request *r, PyObject *layout, int first)
     return ok;
 }
 
+static bool read_scales(request *r, PyObject *layout)
+{
+    PyObject *skipped;
+    return !layout || PyTuple_Size(layout) == 2 ||
+           PyArg_ParseTuple(layout, "OOff", &skipped, &skipped, &r->attention.k_scale,
+                            &r->attention.v_scale);
+}
+
 static bool read_runtime(request *r)
 {
     int64_t threads;
@@ -255,7 +263,7 @@ bool request_begin(request *r, PyObject *call, PyObject *layout)
     r->on_gpu = (attnd_device_offsets)ATTND_DEVICE_OFFSETS_INIT;
     r->numbers[0] = r->numbers[1] = 0;
     return read_call(r, call) && read_layout(r, layout ? layout : call, layout ? 0 : CU_Q) &&
-           read_runtime(r);
+           read_scales(r, layout) && read_runtime(r);
 }
 
 void request_end(request *r)

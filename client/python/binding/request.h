@@ -52,7 +52,7 @@ void requests_configure(const request_hooks *hooks);
 // Calls `work` once on each of PyTorch's OpenMP threads, or without those just once. Needs no GIL.
 void run_on_torch_threads(void (*work)(void *context), void *context);
 
-// `layout` is a tuple of two, as module.c says, or NULL for the call's own offsets.
+// `layout` is a tuple, as module.c says, or NULL for the call's own offsets.
 // Call request_end after a failure too.
 bool request_begin(request *r, PyObject *call, PyObject *layout);
 // These take tuples, as module.c says.

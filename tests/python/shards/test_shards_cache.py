@@ -10,6 +10,7 @@ import torch
 import attnd
 from daemons import Daemon, joined_results
 from decoder import Decoder, pages, states_of, text
+from fp8_pages import Fp8Call
 from groups import (
     FEW,
     SMALL,
@@ -106,6 +107,12 @@ def test_a_spilled_prefix_comes_back_to_its_ranks(client):
 def test_a_cache_on_shards_is_not_mapped(client):
     with pytest.raises(attnd.Unsupported, match=r"a cache on the shards .* cannot be mapped"):
         Decoder(**LAYERS).cache(client, mapped=True)
+
+
+@on(SMALL_HEADS)
+def test_shards_refuse_a_callers_fp8_pages(client):
+    with pytest.raises(attnd.Unsupported, match="sharded daemon does not take float8_e4m3fn"):
+        Fp8Call([1], [1], torch.bfloat16).attend()
 
 
 @on(*SMALL)

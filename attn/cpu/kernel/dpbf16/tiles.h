@@ -8,7 +8,7 @@
 //   - tiny operands (see operands.h). One is the weight of a score that is 50 to 87 below its
 //     row's largest, which ALiBi often has;
 //   - keys and values whose elements are not contiguous;
-//   - 8-bit keys in latent pages, or in pages of fewer than 16 tokens;
+//   - 8-bit keys in the caller's pages, in latent pages, or in pages of fewer than 16 tokens;
 //   - in decode, bf16 keys that start inside a panel or end on half a pair.
 //
 // P is rounded to bf16 whichever tiles multiply it, so no result shows which way it went.

@@ -12,11 +12,11 @@ static void clear_slots(float *squares, int64_t dims, uint32_t slots)
             clear_floats(squares + dim * PANEL + __builtin_ctz(slots) * PANEL, PANEL);
 }
 
-// `widen` for keys or values as they are stored. 8-bit ones are contiguous, and come unscaled.
+// `widen` for keys or values as they are stored. 8-bit ones come unscaled.
 INLINE void widen_stored(const attn_kv_shape *kv, float *to, int64_t pitch, row_view row)
 {
     if (is_quantised(kv))
-        widen_bytes(kv->format, to, pitch, row.data, row.count);
+        widen_bytes(kv->format, to, pitch, row.data, row.stride, row.count);
     else
         widen(kv->dtype, to, pitch, row);
 }
@@ -37,9 +37,8 @@ static void widen_keys(const task *t, float *k, float *v, int64_t first, uint32_
         widen_stored(kv, k + slot * PANEL, SQUARE, row_at(&key.k, 0, 0, kv->head_dim));
         if (v)
             widen_stored(kv, v + slot * PANEL, SQUARE, row_at(&key.v, 0, 0, kv->v_head_dim));
-        for (int64_t k_or_v = 0; k_or_v < 2 && is_quantised(kv); k_or_v++)
-            t->scratch->scales[k_or_v * BLOCK_KEYS + (first + slot) % BLOCK_KEYS] =
-                attn_load(ATTN_F32, key.k.data + record_scales_offset(kv) + k_or_v * SCALE_BYTES);
+        if (is_quantised(kv))
+            load_scales(t, &key, 0, first + slot);
     }
 }
 
@@ -48,7 +47,7 @@ static bool are_regular(const task *t, attn_span keys)
 {
     const attn_batch *batch = t->batch;
     const attn_sequence *sequence = t->sequence;
-    int64_t size = attn_dtype_size(batch->kv.dtype);
+    int64_t size = element_bytes(&batch->kv);
     int64_t page_size = batch->caller_pages.size;
     return !batch->page_size && sequence->k.dim_stride == size && sequence->v.dim_stride == size &&
            (batch->kv.head_dim | batch->kv.v_head_dim) % PANEL == 0 &&
@@ -91,7 +90,11 @@ NOINLINE void pack_regular_panel(const task *t, float *k, float *v, int64_t firs
 {
     const attn_kv_shape *kv = &t->batch->kv;
     attn_key key = attn_key_at(t->batch, t->sequence, t->kv_head, first);
-    if (kv->dtype == ATTN_F32)
+    for (int64_t slot = 0; slot < PANEL && kv->callers_fp8; slot++)
+        load_scales(t, &key, slot, first + slot);
+    if (kv->callers_fp8)
+        pack_regular_panel_as(ATTN_FP8, t, key, k, v);
+    else if (kv->dtype == ATTN_F32)
         pack_regular_panel_as(ATTN_F32, t, key, k, v);
     else if (kv->dtype == ATTN_F16)
         pack_regular_panel_as(ATTN_F16, t, key, k, v);
@@ -104,8 +107,8 @@ static bool leave_values_in_rows(const task *t, kv_block *block)
 {
     attn_span keys = span_of(block->visible);
     attn_span in_sequence = {block->first_key + keys.begin, block->first_key + keys.end};
-    if (t->batch->kv.dtype != ATTN_F32 || t->rows > MAX_ROWS_IN_PLACE || gaps_in(block->visible) ||
-        !are_regular(t, in_sequence))
+    if (element_bytes(&t->batch->kv) != sizeof(float) || t->rows > MAX_ROWS_IN_PLACE ||
+        gaps_in(block->visible) || !are_regular(t, in_sequence))
         return false;
     block->format = PACKED_K;
     block->v_rows = attn_key_at(t->batch, t->sequence, t->kv_head, in_sequence.begin).v;

@@ -16,6 +16,9 @@ from attnd._local_gpu import LocalGpuTransport
 from attnd._report import warn_or_raise
 from attnd._transport import Transport, as_int64
 
+_FP8 = torch.float8_e4m3fn  # which vLLM's fp8 cache holds as uint8
+_FP8_MAX = torch.finfo(_FP8).max
+
 
 @functools.cache
 def in_this_process(gpu: int) -> Transport:
@@ -28,8 +31,17 @@ def split_cache(cache: Tensor) -> tuple[Tensor, ...]:
     return cache.transpose(1, 2).chunk(2, dim=3)
 
 
-def store_on_cpu(cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def quantise(x: Tensor, scale: float) -> Tensor:
+    """The bytes of an fp8 cache. It saturates, as vLLM's kernel does."""
+    return (x.float() / scale).clamp(-_FP8_MAX, _FP8_MAX).to(_FP8).view(torch.uint8)
+
+
+def store_on_cpu(
+    cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, scales: tuple[float, float] = (1.0, 1.0)
+) -> None:
     """Writes token i's key and value to `slots[i]`. Padding has a slot of -1, or none."""
+    if cache.dtype is torch.uint8:
+        k, v = map(quantise, (k, v), scales)
     rows = (slots >= 0).nonzero()[:, 0]
     slots, size = slots[rows], cache.shape[2]
     cache[slots // size, :, slots % size] = torch.cat((k, v), dim=2)[rows]
@@ -81,19 +93,23 @@ class Layer:
         }
         self._slopes = None if slopes is None else torch.tensor([slopes], dtype=torch.float32)
         self._sinks = sinks
+        self.scales = 1.0, 1.0  # of the keys and the values in an fp8 cache
 
     def attend(
         self, transport: Transport, q: Tensor, cache: Tensor, batch: Batch, out: Tensor
     ) -> None:
         """q and out are [tokens, heads, dim]. Rows past the last offset are padding, and get 0."""
+        cache, scales = (
+            (cache.view(_FP8), self.scales) if cache.dtype is torch.uint8 else (cache, ())
+        )
         call, outputs = self._call(q, *split_cache(cache), causal=batch.causal), (out, None, None)
         if isinstance(transport, LocalGpuTransport):
             try:
-                return _report(_plan_on_gpu(transport, call, batch, outputs))
+                return _report(_plan_on_gpu(transport, call, batch, outputs, scales))
             except Unsupported as error:
                 refuse_capture("this batch", str(error))
         offsets, pages = batch.on_host
-        layout = offsets, ctypes.addressof(pages)
+        layout = offsets, ctypes.addressof(pages), *scales
         return _report(transport.run(_binding.forward_paged, call, (), outputs, layout))
 
     def encode(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, out: Tensor) -> None:
@@ -106,14 +122,18 @@ class Layer:
 
 
 def _plan_on_gpu(
-    transport: Transport, call: Call, batch: Batch, outputs: tuple[Tensor, None, None]
+    transport: Transport,
+    call: Call,
+    batch: Batch,
+    outputs: tuple[Tensor, None, None],
+    scales: Sequence[float],
 ) -> bytes | None:
     is_captured = torch.cuda.is_current_stream_capturing()
     table = batch.table.contiguous() if is_captured else batch.narrow_table
     pages = lib.DevicePages(
         table.data_ptr(), None, batch.lengths.data_ptr(), table.shape[1], (1 << 63) - 1
     )
-    layout = batch.offsets, ctypes.addressof(pages)
+    layout = batch.offsets, ctypes.addressof(pages), *scales
     return transport.run(_binding.forward_device_pages, call, (None, None), outputs, layout)
 
 

@@ -30,7 +30,7 @@ class Backend(AttentionBackend):
     """Whatever this does not claim, vLLM's own defaults decline."""
 
     supported_dtypes: ClassVar = [torch.float32, torch.float16, torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -138,7 +138,7 @@ class Impl(AttentionImpl):
         if not self._has_cache:
             return
         if key.is_cpu:
-            store_on_cpu(kv_cache, key, value, slot_mapping)
+            store_on_cpu(kv_cache, key, value, slot_mapping, _scales_of(layer))
         else:
             _custom_ops.reshape_and_cache_flash(
                 *(key, value, *split_cache(kv_cache), slot_mapping),
@@ -161,6 +161,7 @@ class Impl(AttentionImpl):
             raise attnd.Unsupported(f"{NAME} does not quantise its output")
         # The first call loads a GPU's kernels, which vLLM should count as it sizes its cache.
         local = in_this_process(query.get_device())
+        self._layer.scales = _scales_of(layer)
         if attn_metadata is None:  # in that profiling run
             output.zero_()
         elif not self._has_cache:
@@ -171,3 +172,8 @@ class Impl(AttentionImpl):
         ):
             self._layer.attend(local, query, kv_cache, attn_metadata, output)
         return output
+
+
+def _scales_of(layer: Any) -> tuple[float, float]:
+    """They are loaded with the weights, after the layer has been made."""
+    return layer._k_scale_float, layer._v_scale_float
