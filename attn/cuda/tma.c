@@ -78,6 +78,11 @@ static cuda_tma_range describe_q_and_d_out(cuda_tensor_map maps[2], const cuda_s
                             : attn_visible_query_range(batch, s, attn_all_visible_keys(batch, s));
     if (box_rows % box_heads || queries.begin == queries.end)
         return (cuda_tma_range){0};
+    // The GPU points these maps at the other sequences too, whose rows `encode` does not see.
+    if (staging->device_pages && !staging->aligned) {
+        fall_back(slow_paths, ATTN_SLOW_UNALIGNED);
+        return (cuda_tma_range){0};
+    }
     axis heads = {batch->heads, 0, box_heads};
     tensor q = tensor_of(&s->q, batch->kv.head_dim, heads, queries, box_rows / box_heads);
     tensor d_out = tensor_of(&s->d_out, batch->kv.v_head_dim, heads, queries, box_rows / box_heads);

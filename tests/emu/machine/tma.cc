@@ -98,6 +98,9 @@ void tma_load(uint32_t to, uintptr_t map_address, Words corner, uint32_t done, S
     if (map.mark != TensorMap::magic || map.rank != axes)
         Block::fail(CUDA_ERROR_ILLEGAL_INSTRUCTION, site,
                     "there is no tensor map with four axes at %#" PRIxPTR, map_address);
+    if (map.base % 16 != 0) // tensormap.replace has put it there: the driver would have refused
+        Block::fail(CUDA_ERROR_MISALIGNED_ADDRESS, site,
+                    "a tensor map's address %#" PRIx64 " is not aligned to 16 bytes", map.base);
     if (!has_acquired(roles, map_address))
         Block::fail(CUDA_ERROR_LAUNCH_FAILED, site, "uses a tensor map before acquire_tensor_map");
     check_shared("a box", to, site);

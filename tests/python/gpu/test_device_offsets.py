@@ -304,3 +304,12 @@ def test_a_prefill_into_a_kv_cache_is_planned_on_the_gpu():
     there = moved(arguments)
     results = in_a_graph(partial(attnd.flash_attn_with_kvcache, **there, return_softmax_lse=True))
     assert_same_bits(results, planned_on_the_host(arguments)[:2])
+
+
+def test_a_prefill_whose_second_sequence_is_unaligned_gives_the_bits_of_the_hosts_plan():
+    """The first sequence suits TMA, and the others' tensor maps are made from its own."""
+    q = torch.randn(2, 130 * 16 + 1).to(BF16).to(GPU)[:, :-1].view(2, 130, 1, 16)
+    k, v, table = paged(16, [130, 140])
+    call = partial(attnd.flash_attn_with_kvcache, q, k.to(GPU), v.to(GPU))
+    numbers = {"block_table": table, "cache_seqlens": torch.tensor([130, 140])}
+    assert_same_bits(in_a_graph(partial(call, **moved(numbers))), call(**numbers))
