@@ -9,8 +9,10 @@ _Static_assert(sizeof(cuda_new_keys) <= 2 * sizeof(cuda_copy), "they share their
 _Static_assert(sizeof(cuda_plan_params) <= 4 * KIB, "a longer argument makes each launch slower");
 
 // With pages, or in invariant mode, the bounds can be far more than the tokens need. Past this, the
-// caller had better plan on the host.
+// caller had better plan on the host, if it can.
 #define MAX_WORKSPACE_BYTES GIB
+// Sizes stop growing here, where every allocator fails and no sum has overflowed yet.
+#define SATURATED_BYTES ((int64_t)1 << 62)
 // A packed batch's split tiles may have few rows or many, and mostly are absent. So unless its
 // sequences are short on average, the merge has only this many CTAs for each.
 #define MERGE_CTAS 4
@@ -226,8 +228,8 @@ static int64_t planned_sequences(const cuda_device_plan *plan)
 static void *take(const char *base, int64_t *used, int64_t count, size_t size)
 {
     void *start = cuda_offset(base, *used);
-    if (!add_product(used, count, (int64_t)size) || *used > INT64_MAX / 2)
-        *used = INT64_MAX / 2;
+    if (!add_product(used, count, (int64_t)size) || *used > SATURATED_BYTES)
+        *used = SATURATED_BYTES;
     *used = round_up(*used, sizeof(cuda_tensor_map));
     return start;
 }
@@ -251,21 +253,42 @@ static int64_t lay_out(cuda_device_plan *plan, const char *base)
     return used;
 }
 
+// The plan kernel counts a sequence's items in 32 bits, and a wgmma kernel has one task counter.
+// Other kernels' tasks are cut into as many grids as they need.
+static bool check_tiles(const cuda_device_plan *plan, fault *why)
+{
+    for (int i = 0; i < plan->count; i++) {
+        const cuda_list_launch *launch = &plan->launches[i];
+        int64_t each =
+            launch->kernel->launch.wgmma_block ? plan->params.batch.kv.heads * launch->subtasks : 1;
+        if (plan->params.lists[i].count > CUDA_TASKS_PER_COUNTER / each)
+            return FAIL(why, FAULT_UNSUPPORTED, "a plan on the GPU takes at most 2^30 tiles");
+    }
+    return true;
+}
+
+// The host cannot plan a decode plan's layer or a captured call, so those take what they need.
+static bool check_workspace(const cuda_device_plan *plan, double bytes, fault *why)
+{
+    if (bytes <= MAX_WORKSPACE_BYTES || plan->is_proportional || plan->params.pages.step.is_open)
+        return true;
+    CUstreamCaptureStatus capture;
+    return CUDA(why, cuStreamIsCapturing, plan->stream->handle, &capture) &&
+           (capture != CU_STREAM_CAPTURE_STATUS_NONE ||
+            FAIL(why, FAULT_UNSUPPORTED,
+                 "a plan on the GPU for any lengths of this call needs %.0f MiB; outside a CUDA "
+                 "graph the most is %ld",
+                 bytes / MIB, MAX_WORKSPACE_BYTES / MIB));
+}
+
 static bool reserve_workspace(cuda_device_plan *plan, fault *why)
 {
     const attn_kv_shape *kv = &plan->params.batch.kv;
-    double partials = plan->partials * (double)(kv->heads * cuda_partial_bytes(kv->v_head_dim));
+    double partials = fmin(
+        plan->partials * (double)(kv->heads * cuda_partial_bytes(kv->v_head_dim)), SATURATED_BYTES);
     int64_t lists = lay_out(plan, NULL);
-    if (!plan->is_proportional && partials + (double)lists > MAX_WORKSPACE_BYTES)
-        return FAIL(
-            why, FAULT_UNSUPPORTED,
-            "a plan on the GPU for any lengths of this call needs %.0f MiB; the most is %ld",
-            (partials + (double)lists) / MIB, MAX_WORKSPACE_BYTES / MIB);
-    for (int i = 0; i < plan->count; i++)
-        if (plan->launches[i].kernel->launch.wgmma_block &&
-            plan->params.lists[i].count * kv->heads * plan->launches[i].subtasks >
-                CUDA_TASKS_PER_COUNTER)
-            return FAIL(why, FAULT_UNSUPPORTED, "a plan on the GPU takes at most 2^30 tiles");
+    if (!check_tiles(plan, why) || !check_workspace(plan, partials + (double)lists, why))
+        return false;
     cuda_stream *stream = plan->stream;
     if (!cuda_stream_reserve(stream, &stream->items, lists, "the work items", why) ||
         !cuda_stream_reserve(stream, &stream->partials, (int64_t)partials,

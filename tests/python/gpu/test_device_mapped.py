@@ -424,6 +424,16 @@ def test_a_commit_knows_which_layers_have_run(client):
     MODEL.feed(cache, sequence, text(9))
 
 
+def test_an_eager_layer_of_a_plan_may_take_over_1_gib_of_workspace(client):
+    """It has no plan on the host to fall back to, and a capture needs it as a warm-up."""
+    cache = client.cache("long", layers=1, kv_heads=1, head_dim=256, dtype=BF16, page_size=256)
+    q, k, v = (torch.randn(1, heads, 256).to(BF16).to(GPU) for heads in (128, 1, 1))
+    plan = cache.decode_plan(1, 1 << 23)
+    with cache.sequence() as sequence, plan.step([sequence]):
+        assert_same_bits(plan.attend(0, q, k, v), v.expand_as(q))
+    cache.drop()
+
+
 def test_bad_uses_of_a_plan_are_named(client):
     cache, (q, k, v) = MODEL.cache(client), MODEL.inputs([0])[0]
     plan, sequences = cache.decode_plan(1, 16), [cache.sequence() for _ in range(2)]

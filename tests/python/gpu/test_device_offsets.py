@@ -313,3 +313,17 @@ def test_a_prefill_whose_second_sequence_is_unaligned_gives_the_bits_of_the_host
     call = partial(attnd.flash_attn_with_kvcache, q, k.to(GPU), v.to(GPU))
     numbers = {"block_table": table, "cache_seqlens": torch.tensor([130, 140])}
     assert_same_bits(in_a_graph(partial(call, **moved(numbers))), call(**numbers))
+
+
+# With over 1 GiB of workspace
+
+
+def test_only_a_captured_call_takes_a_huge_workspace():
+    """128 rows with 2^23 slots have 2^20 partial results, each of over 1 KiB."""
+    q = torch.randn(1, 1, 128, 256).to(BF16).to(GPU)
+    cache = torch.randn(1, 1, 1, 256).to(BF16).to(GPU).expand(1, 1 << 23, 1, 256)
+    call, lengths = partial(attnd.flash_attn_with_kvcache, q, cache, cache), torch.tensor([5])
+    captured_call = partial(call, cache_seqlens=lengths.to(GPU))
+    assert_same_bits(in_a_graph(captured_call), call(cache_seqlens=lengths))
+    with pytest.raises(attnd.InvalidArgument, match=r"^(?!an earlier call)"):  # the host's check
+        call(cache_seqlens=(-lengths).to(GPU))
