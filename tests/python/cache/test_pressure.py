@@ -39,7 +39,9 @@ def test_the_prefix_that_was_used_least_recently_is_evicted_from_its_end(any_cli
     hog = cache.sequence()
     hog.reserve(3 * 16)
     assert pages(cache) == (3, 3)
-    assert [cache.sequence(ids).length for ids in (old, new)] == [16, 32]
+    # These fill the cache, so a daemon that has a spill tier cannot bring the page back either.
+    matches = [cache.sequence(ids) for ids in (new, old)]
+    assert ([each.length for each in matches], pages(cache)) == ([32, 16], (6, 0))
 
 
 def test_one_caches_prefixes_make_way_for_another(start_daemon, use):
