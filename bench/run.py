@@ -241,12 +241,13 @@ def compare_models(
         speed, peer_speed = (
             f"{batch * new_tokens / s:.1f} tokens/s" for s in (seconds, peer_seconds)
         )
-        name = f"model, batch {batch} at {context}"
+        name = f"model, batch {batch} at {context}, {new_tokens} tokens"
         return Comparison(name, speed, peer_speed, peer_seconds / seconds, target, rate)
 
     return [
         time_case(8, 900, new_tokens=4, target=1.1),
         time_case(1, 32, new_tokens=8, target=0.98),
+        time_case(1, 32, new_tokens=64, target=0.98),  # where a call's fixed costs count for less
     ]
 
 
