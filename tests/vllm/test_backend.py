@@ -136,3 +136,14 @@ def test_batch_invariant_mode(llama, monkeypatch):
     with engine(llama) as llm:
         assert_agrees(llm, llama, random_prompts(40, 7), 4)
     assert os.environ["ATTND_INVARIANT"] == "1"
+
+
+def test_the_daemon_runs_the_kernels_if_asked_until_it_dies(llama, start_daemon):
+    daemon = start_daemon()
+    extra = {"address": daemon.unix, "kernels": "daemon"}
+    transfer = {"kv_connector": "AttndConnector", "kv_role": "kv_consumer"}
+    with engine(llama, kv_transfer_config=transfer | {"kv_connector_extra_config": extra}) as llm:
+        assert_agrees(llm, llama, random_prompts(40, 7), 4)
+        assert int(daemon.device()["launches"]) >= 4 * 2  # for each step and layer
+        daemon.kill()
+        assert_agrees(llm, llama, random_prompts(40, 7, seed=1), 4)

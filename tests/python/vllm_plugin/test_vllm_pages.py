@@ -25,6 +25,16 @@ def test_a_mixed_batch_in_each_of_vllms_layouts(layout):
         runner.check()
 
 
+@pytest.mark.parametrize("name", ["offsets", "lengths", "table"])
+@pytest.mark.parametrize("spoil", [lambda x: x[:-1], torch.Tensor.long], ids=["short", "int64"])
+def test_metadata_that_does_not_fit_together_is_refused(name, spoil):
+    runner = Runner("LBNHC", torch.float32, 8)
+    batch = runner.schedule([(2, 20)])
+    setattr(batch, name, spoil(getattr(batch, name)))
+    with pytest.raises(attnd.InvalidArgument, match="describe the same requests"):
+        runner.attend(in_this_process(-1), batch)
+
+
 def config(**options):
     transfer = SimpleNamespace(kv_connector="AttndConnector", kv_connector_extra_config=options)
     return SimpleNamespace(kv_transfer_config=transfer)

@@ -1,6 +1,7 @@
 """Attention on vLLM's own pages, in place. Nothing here imports vLLM."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from attnd import _binding
 from attnd import _library as lib
 from attnd._call import Call, Options
 from attnd._cuda import HOST, refuse_capture, to_host
-from attnd._errors import Unsupported
+from attnd._errors import InvalidArgument, Unsupported
 from attnd._local_gpu import LocalGpuTransport
 from attnd._report import warn_or_raise
 from attnd._transport import Transport, as_int64
@@ -47,23 +48,22 @@ def store_on_cpu(
     cache[slots // size, :, slots % size] = torch.cat((k, v), dim=2)[rows]
 
 
+@dataclasses.dataclass(eq=False)  # vLLM derives dataclasses from a back end's metadata
 class Batch:
     """The requests of one step, for the layers that share a block table.
 
     The tensors are vLLM's int32 buffers, which it refills before it replays a CUDA graph.
     """
 
-    def __init__(
-        self, offsets: Tensor, lengths: Tensor, table: Tensor, width: int, causal: bool
-    ) -> None:
-        self.offsets = offsets  # [requests + 1], into the queries
-        self.lengths = lengths  # [requests], of the keys, new ones too
-        self.table = table  # [requests, the most blocks that a request may ever have]
-        self.width = width  # the most blocks that a request has in this step
-        self.causal = causal
+    offsets: Tensor  # [requests + 1], into the queries
+    lengths: Tensor  # [requests], of the keys, new ones too
+    table: Tensor  # [requests, the most blocks that a request may ever have]
+    width: int  # the most blocks that a request has in this step
+    causal: bool
 
     @functools.cached_property
     def on_host(self) -> tuple[Tensor, lib.Pages]:
+        self._check()
         table, ends = as_int64(self.table[:, : self.width]), as_int64(self.lengths)
         self._arrays = table, torch.zeros_like(ends), ends  # the pages point into these
         pages = lib.Pages(*(each.data_ptr() for each in self._arrays), *table.shape)
@@ -72,7 +72,27 @@ class Batch:
     @functools.cached_property
     def narrow_table(self) -> Tensor:
         """The GPU sizes its grid and its workspace for requests that fill the table."""
+        self._check()
         return self.table[:, : self.width].contiguous()
+
+    def whole_table(self) -> Tensor:
+        """For a graph, whose replays may have longer requests."""
+        self._check()
+        return self.table.contiguous()
+
+    def _check(self) -> None:
+        """libattnd gets only their addresses."""
+        arrays = self.offsets, self.lengths, self.table
+        if not (
+            {(each.dtype, each.device) for each in arrays} == {(torch.int32, self.offsets.device)}
+            and self.lengths.is_contiguous()
+            and len(self.offsets) - 1 == len(self.lengths) == len(self.table)
+        ):
+            found = ", ".join(f"{each.dtype} {list(each.shape)}" for each in arrays)
+            raise InvalidArgument(
+                f"query_start_loc, seq_lens and the block table are {found}; they must be int32 on "
+                "one device, and describe the same requests"
+            )
 
 
 class Layer:
@@ -129,7 +149,7 @@ def _plan_on_gpu(
     scales: Sequence[float],
 ) -> bytes | None:
     is_captured = torch.cuda.is_current_stream_capturing()
-    table = batch.table.contiguous() if is_captured else batch.narrow_table
+    table = batch.whole_table() if is_captured else batch.narrow_table
     pages = lib.DevicePages(
         table.data_ptr(), None, batch.lengths.data_ptr(), table.shape[1], (1 << 63) - 1
     )

@@ -1,5 +1,6 @@
 """The three classes of a vLLM attention back end. `_attention` does their work."""
 
+import math
 import os
 from typing import Any, ClassVar
 
@@ -97,10 +98,10 @@ class Builder(AttentionMetadataBuilder):
         if isinstance(step.causal, Tensor):
             raise attnd.Unsupported(f"{NAME} cannot mix causal and other requests in one batch")
         return Batch(
-            step.query_start_loc,
-            step.seq_lens,
-            step.block_table_tensor,
-            -(-step.max_seq_len // self.kv_cache_spec.block_size),
+            step.query_start_loc[: step.num_reqs + 1],
+            step.seq_lens[: step.num_reqs],
+            step.block_table_tensor[: step.num_reqs],
+            max(math.ceil(step.max_seq_len / self.kv_cache_spec.block_size), 1),
             step.causal,
         )
 
