@@ -3,11 +3,14 @@
 import os
 import pydoc_data.topics
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from attnd.vllm import _backend
+from attnd.vllm._pool import DaemonKernels
 from harness import (
     SMOLLM2,
     Server,
@@ -20,6 +23,7 @@ from harness import (
     tiny_model,
     tokens_of,
 )
+from vllm_pages import DIM, HEADS, KV_HEADS, SCALE, Runner
 
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
@@ -147,3 +151,14 @@ def test_the_daemon_runs_the_kernels_if_asked_until_it_dies(llama, start_daemon)
         assert int(daemon.device()["launches"]) >= 4 * 2  # for each step and layer
         daemon.kill()
         assert_agrees(llm, llama, random_prompts(40, 7, seed=1), 4)
+
+
+def test_the_daemons_kernels_leave_the_cache_of_a_profiling_run_to_vllm(start_daemon, monkeypatch):
+    """On a GPU, vLLM measures its graphs on a small cache before it makes the connector."""
+    monkeypatch.setattr(_backend, "get_current_vllm_config", lambda: None)
+    monkeypatch.setattr(_backend, "daemon_kernels", lambda _: DaemonKernels(start_daemon().unix))
+    impl = _backend.Impl(HEADS, DIM, SCALE, KV_HEADS, None, None, "auto")
+    layer = SimpleNamespace(_k_scale_float=1.0, _v_scale_float=1.0)
+    runner = Runner("LBNHC", torch.float32, 8)
+    impl.forward(layer, runner.q, None, None, runner.cache, runner.schedule([(2, 20)]), runner.out)
+    runner.check()

@@ -47,16 +47,18 @@ def _shrink(tensors: list[torch.Tensor], level: int) -> torch.Tensor:
 
     A row that changes keeps one of its sums with a chance of at most 2^-8, and all with 2^-64.
     """
-    pieces = []
-    for tensor in tensors:
-        data = tensor.contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.int8)
-        if (rows := len(data) // _ROW_BYTES) >= _MIN_ROWS:
-            if data.data_ptr() % _ALIGNMENT:
-                data = data.clone()
-            matrix, data = data[: rows * _ROW_BYTES].view(rows, -1), data[rows * _ROW_BYTES :]
-            pieces.append(_row_sums(matrix, level).view(-1).view(torch.int8))
-        pieces.append(data)
-    return torch.cat(pieces)
+    return torch.cat([_shrink_one(tensor, level) for tensor in tensors])
+
+
+def _shrink_one(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    """It keeps no view of a large tensor's dense copy, or those would add up to a second model."""
+    data = tensor.contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.int8)
+    if (rows := len(data) // _ROW_BYTES) < _MIN_ROWS:
+        return data
+    if data.data_ptr() % _ALIGNMENT:
+        data = data.clone()
+    matrix, rest = data[: rows * _ROW_BYTES].view(rows, -1), data[rows * _ROW_BYTES :]
+    return torch.cat([_row_sums(matrix, level).view(-1).view(torch.int8), rest])
 
 
 def _row_sums(matrix: torch.Tensor, level: int) -> torch.Tensor:  # int32 [rows, _SUMS]

@@ -218,6 +218,26 @@ def test_blocks_that_are_reused_during_a_save_are_copied_or_left_out(
     assert start_engine().run() == kept
 
 
+def test_a_reused_block_that_cannot_be_copied_costs_only_its_save(
+    start_engine, monkeypatch, caplog
+):
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    engine, release = start_engine(), threading.Event()
+    for worker in engine.workers:
+        worker._saver.submit(release.wait, PATIENCE)
+    engine.run(wait=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(Pages, "read", run_out_of_memory)
+        engine.run(PROMPT[::-1], wait=False)
+    release.set()
+    engine.flush()
+    (warning,) = warnings_in(caplog)
+    assert "OutOfMemoryError" in warning
+    assert [start_engine().run(each) for each in (PROMPT, PROMPT[::-1])] == [0, 96]
+
+
 def test_racing_saves_and_reuses_never_give_a_wrong_key(start_engine, monkeypatch):
     monkeypatch.setattr(_connector_worker, "_MAX_PROTECTED_BYTES", 4 * BLOCK * 512)
     engines, rng = [start_engine(), start_engine(window=32)], random.Random(0)

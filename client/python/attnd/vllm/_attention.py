@@ -12,7 +12,7 @@ from attnd import _binding
 from attnd import _library as lib
 from attnd._call import Call, Options
 from attnd._cuda import HOST, refuse_capture, to_host
-from attnd._errors import InvalidArgument, Unsupported
+from attnd._errors import InvalidArgument, ResourceExhausted, Unsupported
 from attnd._local_gpu import LocalGpuTransport
 from attnd._report import warn_or_raise
 from attnd._transport import Transport, as_int64
@@ -126,7 +126,8 @@ class Layer:
         if isinstance(transport, LocalGpuTransport):
             try:
                 return _report(_plan_on_gpu(transport, call, batch, outputs, scales))
-            except Unsupported as error:
+            # vLLM leaves little memory free, and the host's plan needs far less workspace.
+            except (Unsupported, ResourceExhausted) as error:
                 refuse_capture("this batch", str(error))
         offsets, pages = batch.on_host
         layout = offsets, ctypes.addressof(pages), *scales

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm import _custom_ops, envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -169,6 +170,7 @@ class Impl(AttentionImpl):
             self._layer.encode(query, key, value, attn_metadata, output)
         elif not (
             self._daemon
+            and has_kv_transfer_group()  # before that, vLLM profiles graphs on a cache of its own
             and self._daemon.attend(self._layer, query, kv_cache, attn_metadata, output)
         ):
             self._layer.attend(local, query, kv_cache, attn_metadata, output)

@@ -1,6 +1,6 @@
 """A worker's half of the connector: loads and saves, each on a thread of its own.
 
-A save holds no block of vLLM's, so a slow daemon delays neither a step nor a block's reuse. It
+A save holds no block of vLLM's, so neither a step nor a block's reuse waits for the daemon. It
 reads the blocks in place. Before a step reuses one that a save still needs, `protect` copies it.
 """
 
@@ -166,7 +166,11 @@ class Transfers:
         saves = [save for future, save in self._saves.items() if not future.done()]
         room = _MAX_PROTECTED_BYTES - sum(save.copied_bytes for save in saves)
         for save in saves:
-            room = save.protect(blocks, room)
+            try:
+                room = save.protect(blocks, room)
+            except Exception as error:
+                self._warn(error)
+                save.cancel()
 
     def finished_loads(self) -> dict[str, bool]:
         """Whether each load succeeded that has ended since the last call."""
@@ -215,6 +219,10 @@ class Transfers:
     def _guarded(self, work: Callable[..., bool | None], *arguments: object) -> bool:
         try:
             return bool(work(*arguments))
-        except Exception as error:  # such as a GPU without room for a piece
-            self._store.warn("copy", "attnd's connector could not copy a prefix: %r", error)
+        except Exception as error:
+            self._warn(error)
             return False
+
+    def _warn(self, error: Exception) -> None:
+        """Of a failure such as a GPU without room for a piece."""
+        self._store.warn("copy", "attnd's connector could not copy a prefix: %r", error)
