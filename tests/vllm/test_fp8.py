@@ -1,8 +1,10 @@
 """vLLM's fp8 cache gives what transformers gives with its keys and values rounded alike."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
+import attnd
 from harness import engine, generate, random_prompts, tiny_model
 
 SCALES = {"k": 0.01, "v": 0.3}  # the first saturates some keys
@@ -44,3 +46,17 @@ def test_an_fp8_cache_with_scales(tmp_path):
         plain = reference(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1]
         cost = (plain.log_softmax(1)[range(8), new] - wanted.amax(1)).abs().max()
         assert (torch.tensor(got) - wanted.amax(1)).abs().max() < cost / 10
+
+
+def test_scales_that_a_graph_would_not_follow_are_refused(tmp_path):
+    def pretend_to_capture(model):
+        for layer in model.model.layers:
+            layer.self_attn.attn.impl.scales_in_graphs = 1.0, 1.0
+
+    model = tiny_model(tmp_path, "llama", num_key_value_heads=2, head_dim=16)
+    with engine(model, kv_cache_dtype="fp8") as llm:
+        llm.apply_model(pretend_to_capture)
+        generate(llm, random_prompts(5), 1)
+        llm.apply_model(set_scales)
+        with pytest.raises(attnd.Unsupported, match=r"scales in .* have changed"):
+            generate(llm, random_prompts(5), 1)

@@ -83,6 +83,8 @@ class Builder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = (vllm_config.compilation_config.static_forward_context[n] for n in layer_names)
+        self._fp8_layers = [each for each in layers if each.kv_cache_dtype.startswith("fp8")]
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
@@ -98,6 +100,12 @@ class Builder(AttentionMetadataBuilder):
         step = common_attn_metadata
         if isinstance(step.causal, Tensor):
             raise attnd.Unsupported(f"{NAME} cannot mix causal and other requests in one batch")
+        for layer in self._fp8_layers:  # a replay runs no Python of the layer's
+            if layer.impl.scales_in_graphs not in (None, _scales_of(layer)):
+                raise attnd.Unsupported(
+                    f"the fp8 cache's scales in {layer.layer_name} have changed since the CUDA "
+                    "graphs were captured; to update them, use -cc.cudagraph_mode=PIECEWISE"
+                )
         return Batch(
             step.query_start_loc[: step.num_reqs + 1],
             step.seq_lens[: step.num_reqs],
@@ -132,6 +140,7 @@ class Impl(AttentionImpl):
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self._has_cache = attn_type == AttentionType.DECODER
         self._layer = Layer(self.scale, sliding_window, logits_soft_cap, alibi_slopes, sinks)
+        self.scales_in_graphs: tuple[float, float] | None = None
         self._daemon = daemon_kernels(get_current_vllm_config())
 
     def do_kv_cache_update(
@@ -164,6 +173,8 @@ class Impl(AttentionImpl):
         # The first call loads a GPU's kernels, which vLLM should count as it sizes its cache.
         local = in_this_process(query.get_device())
         self._layer.scales = _scales_of(layer)
+        if attn_metadata and query.is_cuda and torch.cuda.is_current_stream_capturing():
+            self.scales_in_graphs = self._layer.scales
         if attn_metadata is None:  # in that profiling run
             output.zero_()
         elif not self._has_cache:
