@@ -165,10 +165,9 @@ bool command_map_cache(session *client, const request *req, fault *why)
 
 bool command_drop_cache(session *client, const request *req, fault *why)
 {
-    named_cache *cache =
-        store_find_cache(&client->store_client, req->message->drop_cache->cache, why);
-    return cache && store_drop_cache(&client->store_client, cache, why) &&
-           session_reply(client, req, NULL);
+    task_state state = store_drop_cache(&client->store_client, req->message->drop_cache->cache,
+                                        callback_for(client), why);
+    return reply_when_done(client, req, state, 0, why);
 }
 
 bool command_forget_prefixes(session *client, const request *req, fault *why)

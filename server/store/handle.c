@@ -134,12 +134,18 @@ void handle_replace(sequence_handle *handle, kv_sequence *kv)
     handle->last_extend = (extend_record){0};
 }
 
+bool handle_check_new(named_cache *cache, sequence_naming naming, id_map *holder, uint64_t id,
+                      fault *why)
+{
+    return reserve_name(cache, naming, why) && (!holder || id_map_reserve(holder, id, why));
+}
+
 sequence_handle *handle_create(handle_set *set, named_cache *cache, kv_sequence *kv,
                                sequence_naming naming, id_map *holder, uint64_t id, fault *why)
 {
     size_t name_bytes = strlen(naming.name) + 1;
     sequence_handle *handle =
-        kv && reserve_name(cache, naming, why) && (!holder || id_map_reserve(holder, id, why))
+        kv && handle_check_new(cache, naming, holder, id, why)
             ? allocate(1, (int64_t)(sizeof *handle + name_bytes), "a sequence", why)
             : NULL;
     if (!handle) {

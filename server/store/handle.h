@@ -90,6 +90,10 @@ typedef struct {
     uint64_t lease_ms; // 0 for the default
 } sequence_naming;
 
+// Whether handle_create would accept this name and id now.
+bool handle_check_new(named_cache *cache, sequence_naming naming, id_map *holder, uint64_t id,
+                      fault *why);
+
 // Takes ownership of `kv`, also on failure. `kv` may be the NULL of a call that has failed. With no
 // `holder` the sequence starts detached.
 sequence_handle *handle_create(handle_set *set, named_cache *cache, kv_sequence *kv,

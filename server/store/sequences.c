@@ -46,11 +46,12 @@ static task_state open_restored(background_task *task)
 task_state store_open_sequence(store_client *client, const open_request *request,
                                task_callback done, fault *why)
 {
+    named_cache *cache = request->cache;
+    // A restore evicts and offloads, which a request that will be refused must not.
     if (!text_check_name(request->salt, "the salt", 0, why) ||
-        !text_check_name(request->naming.name, "the sequence's name", 0, why))
+        !handle_check_new(cache, request->naming, &client->sequences, request->id, why))
         return TASK_FAILED;
     spiller_trim_index(client->tenant->spiller);
-    named_cache *cache = request->cache;
     int64_t id_bytes = request->count * (int64_t)sizeof *request->token_ids;
     kv_restore pages;
     open_task *op = kv_restore_begin(&pages, cache->kv, store_prefix_scope(client, cache),

@@ -380,15 +380,14 @@ static task_state make_room(begin_task *op, const named_cache *cache)
     if (!why->retryable)
         return TASK_FAILED;
     // A cache's own limit is not a lack of memory in the daemon, so nothing is offloaded for it.
-    if (!why->placements_out_of_pages)
-        return cache->kv->background_uses > 0 ? wait_for_room(op, true) : TASK_FAILED;
-    if (choose_victims(op, cache)) {
+    if (why->placements_out_of_pages && choose_victims(op, cache)) {
         limit_spilling(op, cache->kv);
         return offload_victims(&op->task);
     }
-    // A restore counts among the writes, so restores would wait for each other.
-    return op->client->store->offloads.writes > 0 && !op->restore ? wait_for_room(op, true)
-                                                                  : TASK_FAILED;
+    // A restore waits for no write: a save can take any time, and a restore counts as one itself.
+    int64_t writes = why->placements_out_of_pages ? op->client->store->offloads.writes
+                                                  : cache->kv->background_uses;
+    return writes > 0 && !op->restore ? wait_for_room(op, true) : TASK_FAILED;
 }
 
 static task_state try_once(begin_task *op)

@@ -344,18 +344,49 @@ bool store_map_cache(store_client *client, named_cache *cache, const char *page_
     return mapping_add(&client->mappings, cache->kv, lifeline, client->store->limits, why);
 }
 
-bool store_drop_cache(store_client *client, named_cache *cache, fault *why)
+static bool check_unused(const named_cache *cache, fault *why)
 {
     if (cache->kv->sequences > 0 || cache->kv->steps > 0)
         return INVALID(why, "the cache '%s' still has %ld sequences and %ld open steps",
                        cache->name, cache->kv->sequences, cache->kv->steps);
-    if (cache->kv->background_uses > 0)
-        return INVALID(why,
-                       "the cache '%s' is still writing out a sequence, or moving pages; try again",
-                       cache->name);
-    LIST_EACH (link, &client->store->clients)
+    return cache->kv->background_uses == 0 ||
+           INVALID(why,
+                   "the cache '%s' is still writing out a sequence, or moving pages; try again",
+                   cache->name);
+}
+
+typedef struct {
+    background_task task;
+    store_client *client;
+    uint64_t id;
+} drop_task;
+
+static task_state try_to_drop(background_task *task)
+{
+    const drop_task *op = (drop_task *)task;
+    cache_store *store = op->client->store;
+    named_cache *cache = store_find_cache(op->client, op->id, &task->why);
+    if (!cache)
+        return TASK_FAILED;
+    // Any other cache's step can be evicting its prefixes, which the caller cannot know.
+    prefix_spiller *spiller = cache->tenant->spiller;
+    if (cache->kv->background_uses > 0 && spiller && spiller->holds_pages)
+        return task_wait(task, &spiller->waiting, try_to_drop);
+    if (!check_unused(cache, &task->why))
+        return TASK_FAILED;
+    LIST_EACH (link, &store->clients)
         mapping_close(mapping_find(&CONTAINER_OF(link, store_client, link)->mappings, cache->kv));
-    id_map_remove(&client->store->caches, cache->id);
+    id_map_remove(&store->caches, cache->id);
     destroy_cache(cache);
-    return true;
+    return TASK_DONE;
+}
+
+task_state store_drop_cache(store_client *client, uint64_t id, task_callback done, fault *why)
+{
+    drop_task *op = task_create(&client->tasks, sizeof *op, done, why);
+    if (!op)
+        return TASK_FAILED;
+    op->client = client;
+    op->id = id;
+    return task_start(&op->task, try_to_drop(&op->task), why);
 }

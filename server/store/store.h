@@ -122,5 +122,5 @@ named_cache *store_find_cache(const store_client *client, uint64_t id, fault *wh
 // caller's.
 bool store_map_cache(store_client *client, named_cache *cache, const char *page_layout,
                      int lifeline, fault *why);
-// Fails while the cache has sequences or steps.
-bool store_drop_cache(store_client *client, named_cache *cache, fault *why);
+// Fails while the cache has sequences or steps. It waits while its prefixes are being copied out.
+task_state store_drop_cache(store_client *client, uint64_t id, task_callback done, fault *why);

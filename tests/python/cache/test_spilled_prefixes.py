@@ -178,6 +178,16 @@ def test_a_match_offloads_an_idle_sequence_as_a_step_would(start_daemon, use):
     MODEL.feed(cache, idle, text(8 * 16))
 
 
+def test_an_open_that_is_refused_restores_nothing(start_daemon, use):
+    cache = MODEL.cache(use(start_daemon(*IN_MEMORY).unix))
+    remember(cache, prompt(1))
+    idle = MODEL.prefill(cache, text(8 * 16 - 1), name="taken")
+    before = cache.stats()
+    with pytest.raises(attnd.InvalidArgument, match="already has a sequence named 'taken'"):
+        cache.sequence(prompt(1), name="taken")
+    assert (cache.stats(), idle.info().offloaded) == (before, False)
+
+
 def test_without_a_tier_an_evicted_prefix_is_dropped(start_daemon, use):
     cache = MODEL.cache(use(start_daemon(*SMALL).unix))
     remember(cache, prompt(1))
@@ -259,6 +269,24 @@ def test_spilled_prefixes_end_with_their_cache_or_their_connection(start_daemon,
     cache.drop() if end == "drop" else client.close()
     eventually(lambda: not spill_files(daemon))
     assert match(MODEL.cache(use(daemon.unix), fingerprint=""), prompt(1)) == 0
+
+
+def test_a_cache_can_be_dropped_while_another_evicts_its_prefixes(start_daemon, use):
+    daemon = start_daemon("--kv-memory", "8MiB", "--spill-memory", "1GiB", "--threads", "1")
+    clients = use(daemon.unix), use(daemon.unix)
+    shape = {"layers": 1, "kv_heads": 8, "head_dim": 256, "dtype": torch.float32}
+    rows = torch.ones(512, 8, 256)  # as keys and values, all of the memory
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(10):
+            old, new = (each.cache(name, **shape) for each, name in zip(clients, "ab", strict=True))
+            with old.sequence(text(512)) as sequence, old.step([sequence], [512]) as step:
+                step.append(0, rows, rows)
+            with new.sequence() as hog:
+                evicting = pool.submit(hog.reserve, 512)
+                while old.stats().pages_used == 0 and not evicting.done():
+                    pass  # until pages are held, to be copied
+                old.drop()
+                evicting.result()
 
 
 @pytest.mark.parametrize("harm", ["overwritten", "cut short"])
@@ -380,3 +408,17 @@ def test_a_stalled_disk_holds_up_no_step(start_daemon, use, folder, call):
                 sequence.reserve(8 * 16)
         cache.drop()
     eventually(lambda: not spill_files(daemon, folder))
+
+
+def test_a_match_at_max_tokens_does_not_wait_for_a_stalled_save(start_daemon, use, folder):
+    daemon = start_daemon("--spill-memory", "1MiB", "--snapshot-dir", folder)
+    saver, matcher = (MODEL.cache(use(daemon.unix, timeout=20), max_tokens=8 * 16) for _ in "ab")
+    remember(saver, prompt(1))
+    named = MODEL.prefill(saver, text(8 * 16 - 1), name="named")
+    files = len(spill_files(daemon, folder))
+    with ThreadPoolExecutor(1) as pool:
+        with traced(daemon, "-e", "inject=pwrite64:delay_enter=600s", "-o", os.devnull):
+            saving = pool.submit(named.save)
+            eventually(lambda: len(spill_files(daemon, folder)) > files)
+            assert matcher.sequence(prompt(1)).length == 0
+        saving.result()
