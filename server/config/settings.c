@@ -108,6 +108,8 @@ const option settings_table[] = {
      "Where offloaded sequences and evicted prefixes go when --spill-memory is full."},
     {"spill-disk", "SIZE", "64GiB", parse_absolute_size, AT(spill_disk), FOR_SERVE,
      "The most disk space that sequences and prefixes take in --spill-dir."},
+    {"drop-prefixes", NULL, "false", parse_switch, AT(drop_prefixes), FOR_SERVE,
+     "Drop evicted prefixes instead of spilling them, so that no step waits for their copies."},
     {"snapshot-dir", "FOLDER", "auto", parse_snapshot_dir, AT(snapshot_dir),
      FOR_SERVE | LEADER_ONLY | NOT_PRIVATE,
      "Where named sequences are saved, on request and at shutdown. auto is a private folder under "

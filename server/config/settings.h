@@ -38,7 +38,7 @@ typedef struct {
     const char *verdict; // or empty
     memory_size kv_memory, max_payload, spill_memory, spill_disk;
     const char *spill_dir, *snapshot_dir; // or empty, for none and for auto
-    bool snapshot_dir_auto, forbid_mapping;
+    bool snapshot_dir_auto, forbid_mapping, drop_prefixes;
     int64_t max_connections, max_regions;
     memory_size max_request_memory, max_table_memory, max_region_memory, max_workspace;
     double handshake_timeout, stall_timeout, job_timeout, step_timeout; // in seconds

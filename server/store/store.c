@@ -17,6 +17,7 @@ void store_init(cache_store *store, uv_loop_t *loop, quota *limits, block_cache 
                            .device_count = device_count,
                            .is_private = config->is_private,
                            .forbids_mapping = config->forbid_mapping,
+                           .drops_prefixes = config->drop_prefixes,
                            .caches = {.kind = "cache", .quota = &limits[LIMIT_CACHES]}};
     for (int i = 0; i < device_count; i++)
         store->budgets[i] = (page_budget){
@@ -233,7 +234,7 @@ static named_cache *create_cache(cache_store *store, tenant *owner, const char *
 {
     uint64_t id = owner->last_cache_id + 1;
     if (!check_cache_count(store, owner, why) || !id_map_reserve(&store->caches, id, why) ||
-        !spiller_set_add(&store->spillers, owner, why))
+        (!store->drops_prefixes && !spiller_set_add(&store->spillers, owner, why)))
         return NULL;
     named_cache *cache = allocate(1, sizeof *cache, "a cache", why);
     kv_cache *kv = cache ? kv_cache_create(&owner->budgets[device], config, why) : NULL;

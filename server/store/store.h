@@ -29,7 +29,7 @@ typedef struct {
     id_map caches; // of named_cache, for all tenants
     list clients;  // of store_client
     list orphans;  // of cache_mapping: those of ended clients that may still be running steps
-    bool is_private, forbids_mapping;
+    bool is_private, forbids_mapping, drops_prefixes;
     handle_set handles;
     deadline_timer step_timer; // for idle steps: see steps.c
     spill_space offloads;

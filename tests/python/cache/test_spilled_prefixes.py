@@ -422,3 +422,14 @@ def test_a_match_at_max_tokens_does_not_wait_for_a_stalled_save(start_daemon, us
             eventually(lambda: len(spill_files(daemon, folder)) > files)
             assert matcher.sequence(prompt(1)).length == 0
         saving.result()
+
+
+@pytest.mark.parametrize(("flags", "found"), [((), 64), (("--drop-prefixes",), 0)])
+def test_an_operator_can_leave_the_tiers_to_sequences(start_daemon, use, flags, found):
+    cache = MODEL.cache(use(start_daemon(*IN_MEMORY, *flags).unix))
+    remember(cache, prompt(1))
+    evict_all(cache)
+    assert match(cache, prompt(1)) == found
+    with MODEL.prefill(cache, prompt(2)) as sequence:
+        sequence.offload()
+        assert sequence.info().offloaded
