@@ -1,8 +1,9 @@
 """vLLM generates transformers' tokens with attnd's attention."""
 
+import multiprocessing
 import os
 import pydoc_data.topics
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -134,12 +135,19 @@ def test_a_model_that_does_not_choose_attnd_keeps_vllms_attention(llama):
         assert {each.attn_backend.get_name() for each in layers} == {"CPU_ATTN"}
 
 
+def alone_and_in_a_batch(model):
+    prompts = random_prompts(40, 7)
+    with engine(model, enable_prefix_caching=False) as llm:
+        runs = (generate(llm, prompts[:count], 3, logprobs=0)[0] for count in (1, 2))
+        return *map(logprobs_of, runs), os.environ.get("ATTND_INVARIANT")
+
+
 def test_batch_invariant_mode(llama, monkeypatch):
+    """In a process of its own, since vLLM replaces PyTorch's operators for good."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    monkeypatch.setenv("ATTND_INVARIANT", "0")  # so that it is restored
-    with engine(llama) as llm:
-        assert_agrees(llm, llama, random_prompts(40, 7), 4)
-    assert os.environ["ATTND_INVARIANT"] == "1"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        alone, in_a_batch, setting = pool.submit(alone_and_in_a_batch, llama).result()
+    assert (alone, setting) == (in_a_batch, "1")
 
 
 def test_the_daemon_runs_the_kernels_if_asked_until_it_dies(llama, start_daemon):
