@@ -135,19 +135,21 @@ def test_a_model_that_does_not_choose_attnd_keeps_vllms_attention(llama):
         assert {each.attn_backend.get_name() for each in layers} == {"CPU_ATTN"}
 
 
-def alone_and_in_a_batch(model):
-    prompts = random_prompts(40, 7)
-    with engine(model, enable_prefix_caching=False) as llm:
-        runs = (generate(llm, prompts[:count], 3, logprobs=0)[0] for count in (1, 2))
-        return *map(logprobs_of, runs), os.environ.get("ATTND_INVARIANT")
+def generate_invariantly(model, prompts):
+    with engine(model) as llm:
+        return tokens_of(generate(llm, prompts, 3)), os.environ.get("ATTND_INVARIANT")
 
 
 def test_batch_invariant_mode(llama, monkeypatch):
-    """In a process of its own, since vLLM replaces PyTorch's operators for good."""
+    """In a process of its own, since vLLM replaces PyTorch's operators for good.
+
+    On a CPU it leaves the matrix products as they are, so the bits are compared without vLLM.
+    """
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    prompts = random_prompts(40, 7)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        alone, in_a_batch, setting = pool.submit(alone_and_in_a_batch, llama).result()
-    assert (alone, setting) == (in_a_batch, "1")
+        found = pool.submit(generate_invariantly, llama, prompts).result()
+    assert found == (expected_tokens(llama, prompts, 3), "1")
 
 
 def test_the_daemon_runs_the_kernels_if_asked_until_it_dies(llama, start_daemon):

@@ -8,7 +8,7 @@ import torch
 
 import attnd
 import attnd.vllm
-from attnd.vllm._attention import in_this_process
+from attnd.vllm._attention import Batch, in_this_process
 from attnd.vllm._pool import daemon_kernels
 from drawing import seeded
 from vllm_pages import LAYOUTS, Runner, draw_options, draw_requests
@@ -23,6 +23,16 @@ def test_a_mixed_batch_in_each_of_vllms_layouts(layout):
         batch = runner.schedule(draw_requests(rng, 160), causal=rng.random() < 0.8)
         runner.attend(in_this_process(-1), batch)
         runner.check()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_token_has_the_same_bits_in_a_prefill_among_others_and_decoded_alone(dtype):
+    runner = Runner("LBNHC", dtype, 160)
+    runner.attend(in_this_process(-1), runner.schedule([(70, 120), (1, 90), (30, 30)]))
+    offsets, out = torch.tensor([0, 1], dtype=torch.int32), torch.empty_like(runner.out[:1])
+    alone = Batch(offsets, runner.lengths[:1], runner.table[:1], 8, causal=True)
+    runner.layer.attend(in_this_process(-1), runner.q[69:70], runner.cache, alone, out)
+    assert torch.equal(out, runner.out[69:70])
 
 
 @pytest.mark.parametrize("name", ["offsets", "lengths", "table"])
