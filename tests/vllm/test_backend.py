@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from attnd.vllm import _backend
-from attnd.vllm._pool import DaemonKernels
+from attnd.vllm._daemon_kernels import DaemonKernels
 from harness import (
     SMOLLM2,
     Server,

@@ -17,7 +17,7 @@ from attnd.vllm._connector_identity import hash_contents
 from attnd.vllm._connector_pages import Pages
 from attnd.vllm._connector_store import Store
 from attnd.vllm._connector_worker import StepPlan, Transfer, Transfers
-from attnd.vllm._pool import DaemonKernels
+from attnd.vllm._daemon_kernels import DaemonKernels
 from daemons import PATIENCE, eventually
 from drawing import seeded
 from test_device_local import local, needs_emulator  # noqa: F401 (the fixture)

@@ -9,7 +9,7 @@ import torch
 import attnd
 import attnd.vllm
 from attnd.vllm._attention import Batch, in_this_process
-from attnd.vllm._pool import daemon_kernels
+from attnd.vllm._daemon_kernels import daemon_kernels
 from drawing import seeded
 from vllm_pages import LAYOUTS, Runner, draw_options, draw_requests
 

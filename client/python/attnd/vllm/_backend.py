@@ -22,7 +22,7 @@ import attnd
 
 from . import NAME
 from ._attention import Batch, Layer, in_this_process, split_cache, store_on_cpu
-from ._pool import daemon_kernels
+from ._daemon_kernels import daemon_kernels
 
 _MAX_HEAD_SIZE = 576
 _MIN_COMPUTE_CAPABILITY = 75

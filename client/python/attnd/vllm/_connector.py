@@ -35,7 +35,7 @@ from ._connector_pages import Pages
 from ._connector_scheduler import Prefixes, Settings
 from ._connector_store import Store, configured_store
 from ._connector_worker import Rank, StepPlan, Transfer, Transfers
-from ._pool import daemon_kernels
+from ._daemon_kernels import daemon_kernels
 
 # The calls to the workers that leave the weights and adapters alone. Any other may change them.
 _READ_ONLY_CALLS = (

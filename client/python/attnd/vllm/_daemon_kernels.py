@@ -2,8 +2,6 @@
 and the daemon runs the attention on them. Nothing here imports vLLM."""
 
 import functools
-import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 import attnd
 from attnd._transport import choose_transport
 
+from . import CONNECTOR
 from ._attention import Batch, Layer
+from ._connector_store import configured_store, log
 
 _TIMEOUT = 60.0  # seconds for one layer
-
-_log = logging.getLogger("vllm.attnd")
 
 
 class DaemonKernels(TorchFunctionMode):
@@ -58,7 +56,7 @@ class DaemonKernels(TorchFunctionMode):
                 )
             layer.attend(transport, q, cache, batch, out)
         except (attnd.Unavailable, attnd.DeadlineExceeded, attnd.ResourceExhausted) as error:
-            _log.warning("attnd's kernels run in vLLM's process from now on: %s", error)
+            log.warning("attnd's kernels run in vLLM's process from now on: %s", error)
             self._has_failed = True
         return not self._has_failed
 
@@ -69,13 +67,9 @@ _for_address = functools.cache(DaemonKernels)
 def daemon_kernels(vllm_config: Any) -> DaemonKernels | None:
     """None if the kernels run in vLLM's process."""
     transfer = vllm_config.kv_transfer_config
-    if transfer is None or transfer.kv_connector != "AttndConnector":
+    if transfer is None or transfer.kv_connector != CONNECTOR:
         return None
     options = transfer.kv_connector_extra_config
     if (where := options.get("kernels", "worker")) not in ("worker", "daemon"):
         raise attnd.InvalidArgument(f'kernels is {where!r}; it must be "worker" or "daemon"')
-    if where == "worker":
-        return None
-    if not (address := options.get("address") or os.environ.get("ATTND_ADDRESS")):
-        raise attnd.InvalidArgument('"kernels": "daemon" needs an "address", or $ATTND_ADDRESS')
-    return _for_address(address)
+    return None if where == "worker" else _for_address(configured_store(options).address)
