@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm import _custom_ops, envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed.kv_transfer import has_kv_transfer_group
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -17,6 +18,7 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
 )
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 import attnd
 
@@ -46,6 +48,13 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type["Builder"]:
         return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...] | None:
+        """Any will do. The first keeps a head's keys together, which a CPU reads faster."""
+        first = KVCacheLayout.LBHNC
+        others = (each for each in KVCacheLayout if each is not first)
+        return (first, *others) if current_platform.is_cpu() else None
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
