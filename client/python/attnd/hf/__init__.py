@@ -29,6 +29,10 @@ Throughout, a column is a position in the padded batch, and `real` is a bool [ba
 is true at tokens and false at padding.
 """
 
+from . import _versions  # noqa: F401
+
+# isort: split
+
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AttentionInterface, AttentionMaskInterface

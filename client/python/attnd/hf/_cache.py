@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import torch
 import transformers
-from transformers.cache_utils import DummyLayer
 
 import attnd
 
@@ -67,7 +66,7 @@ class Cache(transformers.Cache, Transactional):
         self._versions: WeightVersions | None = None  # at the last check; None when one is due
         # The base class is a list of layers, and models take an empty one for no cache at all.
         count = max(batch.store.layers) + 1
-        super().__init__(layers=[DummyLayer()] * count)  # type: ignore[no-untyped-call]
+        super().__init__(layers=[transformers.DynamicLayer()] * count)  # type: ignore[no-untyped-call]
 
     def stats(self) -> attnd.CacheStats:
         """The use of the daemon's cache, which all models of the same shapes and dtype share."""

@@ -1,19 +1,23 @@
 """Reads a transformers model: its layers from its config, and the arguments of its forward()."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
-from transformers.cache_utils import get_layer_types_and_kwargs
 
 import attnd
 
 IMPLEMENTATION = "attnd"
 
-_KINDS_WITH_KV = {"full_attention", "sliding_attention", "chunked_attention"}
-_KIND_WITHOUT_STATE = "dummy"  # it has no attention, or reads another layer's keys
+# The layer types that store keys and values, and the field of the config that holds the window.
+_WINDOW_FIELDS = {
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+    "full_attention": None,
+}
+_TYPES_WITHOUT_STATE = {"mlp", "moe"}
 
 
 class Layer(NamedTuple):
@@ -55,12 +59,12 @@ def cached_layers(model: PreTrainedModel) -> dict[int, Layer]:
     """The layers that store keys, by their index in the model. Refuses an unsupported model."""
     _check_decoder(model)
     config = model.config.get_text_config(decoder=True)
-    kinds, settings = get_layer_types_and_kwargs(config)
     layers: dict[int, Layer] = {}
-    for index, (kind, layer_config) in enumerate(zip(kinds, config.per_layer_config, strict=False)):
-        if kind == _KIND_WITHOUT_STATE:
+    for index, layer_config in enumerate(layer_configs(config)):
+        kind = _layer_type(config, index, layer_config)
+        if kind in _TYPES_WITHOUT_STATE or _shares_keys(config, index):
             continue
-        if kind not in _KINDS_WITH_KV:
+        if kind not in _WINDOW_FIELDS:
             raise attnd.Unsupported(
                 f"attnd.hf.Cache holds only keys and values, and layer {index} is {kind}"
             )
@@ -74,9 +78,31 @@ def cached_layers(model: PreTrainedModel) -> dict[int, Layer]:
             or layer_config.num_attention_heads,
             head_dim=head_dim,
             v_head_dim=getattr(layer_config, "v_head_dim", None) or head_dim,
-            window=settings[index].get("sliding_window"),
+            window=getattr(layer_config, field) if (field := _WINDOW_FIELDS[kind]) else None,
         )
     return layers
+
+
+def layer_configs(config: Any) -> Sequence[Any]:
+    """One config for each layer. In older releases of transformers they are all the same."""
+    return getattr(config, "per_layer_config", None) or [config] * int(config.num_hidden_layers)
+
+
+def _layer_type(config: Any, index: int, layer_config: Any) -> str:
+    if types := getattr(config, "layer_types", None):
+        return str(types[index])
+    for kind, field in _WINDOW_FIELDS.items():
+        if field and getattr(layer_config, field, None):
+            return kind
+    return "full_attention"
+
+
+def _shares_keys(config: Any, index: int) -> bool:
+    """Whether a layer reads the keys and values of an earlier one, as in Gemma 3n."""
+    if modes := getattr(config, "kv_sharing_modes", None):
+        return bool(modes[index] == "reuse")
+    sharing = getattr(config, "num_kv_shared_layers", None) or 0
+    return bool(index >= config.num_hidden_layers - sharing)
 
 
 def _check_decoder(model: PreTrainedModel) -> None:

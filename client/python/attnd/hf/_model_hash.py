@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from attnd._checksum import checksum
@@ -171,7 +171,7 @@ class _Hasher:
             if forward == MethodType(kind.forward, value):
                 forward = None
             return [kind, forward, _attributes(value), *value._modules, *value._modules.values()]
-        if isinstance(value, PreTrainedConfig):
+        if isinstance(value, PretrainedConfig):
             return [kind.__name__, _attributes(value)]
         if isinstance(value, type):
             return list(_class_parts(value))

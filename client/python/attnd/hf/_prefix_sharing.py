@@ -29,6 +29,7 @@ from ._cache import OneCallCache
 from ._generate_arguments import GenerateArguments, Prompt
 from ._hooks import find_hooks
 from ._mask import MaskPattern, Unpadder
+from ._model import layer_configs
 from ._model_hash import ModelHash, WeightVersions, hash_model
 from ._store import Batch, Store, digest
 
@@ -61,7 +62,7 @@ def reasons_not_to_share(model: PreTrainedModel, request: GenerateArguments) -> 
         yield "the model has adapters, which can be switched at any time"
 
     config = model.config.get_text_config(decoder=True)
-    for layer in config.per_layer_config:
+    for layer in layer_configs(config):
         for kind in _rope_types(getattr(layer, "rope_parameters", None)):
             if "dynamic" in kind or kind == "longrope":
                 yield f"{kind} RoPE makes keys depend on the length of the text"
