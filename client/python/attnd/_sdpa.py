@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnd._arguments import check_tensor, flag, real
 from attnd._attention import attend, seed_for
-from attnd._call import HEADS_FIRST, Call, Options, is_causal_bias
+from attnd._call import HEADS_FIRST, Call, Options, in_context_parallel, is_causal_bias
 from attnd._errors import InvalidArgument, Unsupported
+
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
+_MAX_HEAD_DIM = 576
 
 
 def scaled_dot_product_attention(
@@ -53,6 +57,29 @@ def scaled_dot_product_attention(
     call = Call(q, k, v, mask, bias, None, None, None, None, seed_for(q, options, None), options)
     out, _ = attend(call, False)
     return out if shape is None else out.reshape(shape)
+
+
+def why_unsupported(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    """Why attnd cannot take a call that PyTorch may take, or None. torch.compile can trace it.
+
+    A call that passes may still be a bad one, which both refuse.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not (x.is_cpu or x.is_cuda or x.is_meta):
+            return f"{name} is on {x.device}; attnd takes CPU and CUDA tensors"
+        if x.is_nested:
+            return f"{name} is nested; pack it for attnd.flash_attn_varlen_func"
+        if x.layout is not torch.strided:
+            return f"{name} is sparse; it must be a plain tensor"
+        if x.dtype not in _DTYPES:
+            return f"{name} has dtype {x.dtype}; it must be float32, float16 or bfloat16"
+        if x.dim() and not 0 < x.shape[-1] <= _MAX_HEAD_DIM:
+            return f"{name}'s head size is not from 1 to {_MAX_HEAD_DIM}"
+    if forward_ad._current_level >= 0:
+        return "attnd has no forward-mode derivative"
+    if in_context_parallel():
+        return "torch's context_parallel is in effect, and attnd would see only this rank's keys"
+    return None
 
 
 def _plain_batch(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
