@@ -34,7 +34,6 @@ from . import _versions  # noqa: F401
 # isort: split
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention
@@ -43,7 +42,6 @@ from ._generate import generate
 from ._intercept import patch_pretrained_model
 from ._mask import describe_mask, patch_mask_helper
 from ._model import IMPLEMENTATION
-from ._model_hash import count_optimizer_step
 from ._packed import pack
 
 __all__ = ["Cache", "generate", "pack"]
@@ -54,4 +52,3 @@ AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(attention))
 AttentionMaskInterface.register(IMPLEMENTATION, torch.compiler.disable(describe_mask))
 patch_mask_helper()
 patch_pretrained_model()
-register_optimizer_step_post_hook(count_optimizer_step)

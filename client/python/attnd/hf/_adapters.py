@@ -1,5 +1,7 @@
 """PEFT support: which adapters are active, and refusing prompt learning on a packed batch."""
 
+import functools
+import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,10 +38,31 @@ def _active_in(layer: Any) -> frozenset[tuple[str, Any]]:
     return frozenset((name, scales.get(name)) for name in names)
 
 
+@functools.cache
+def guard_later_wrappers() -> None:
+    """For when a model first chooses attnd. The hook is global, so it is not added earlier."""
+    torch.nn.modules.module.register_module_module_registration_hook(guard_wrapper)
+
+
+def guard_earlier_wrappers(model: PreTrainedModel) -> None:
+    """For a model that switches to attnd. It holds no reference to what has wrapped it."""
+    objects = gc.get_objects()
+    kinds = set(filter(_is_peft_wrapper, set(map(type, objects))))
+    for each in objects if kinds else ():
+        if type(each) in kinds and model in each.children():
+            guard_wrapper(each, "", model)
+
+
 def guard_wrapper(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
     """Called as any module gets a child, which is the only sign that PEFT has wrapped a model."""
-    if isinstance(child, PreTrainedModel) and hasattr(type(parent), "active_peft_config"):
+    if not (isinstance(child, PreTrainedModel) and _is_peft_wrapper(type(parent))):
+        return
+    if uses_attnd(child) and _refuse_pack_after_prompt not in parent._forward_pre_hooks.values():
         parent.register_forward_pre_hook(_refuse_pack_after_prompt, with_kwargs=True)
+
+
+def _is_peft_wrapper(kind: type) -> bool:
+    return issubclass(kind, torch.nn.Module) and hasattr(kind, "active_peft_config")
 
 
 def _refuse_pack_after_prompt(

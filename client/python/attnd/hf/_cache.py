@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
@@ -15,13 +16,12 @@ import attnd
 from ._adapters import ActiveAdapters, active_adapters, adapter_layers
 from ._forward_pass import ForwardPass
 from ._intercept import Transactional, intercept_forward
-from ._mask import (
-    check_no_segment_ids,
-)
+from ._mask import check_no_segment_ids
 from ._model import tokens_of
 from ._model_hash import WeightVersions, hash_weights
 from ._packed import restarts
 from ._store import Batch, Store
+from ._versions import CACHE_ARGUMENT, CROP_TAKES_LENGTH
 
 
 class Cache(transformers.Cache, Transactional):
@@ -63,7 +63,8 @@ class Cache(transformers.Cache, Transactional):
         self._weights: bytes | None = None  # a hash of the weights that made the keys
         self._adapters: ActiveAdapters = ()  # that were active then
         self._adapter_layers: list[torch.nn.Module] = []
-        self._versions: WeightVersions | None = None  # at the last check; None when one is due
+        self._versions: WeightVersions | None = None  # at the last check
+        self._generation: object = None  # the call of generate() that ran then
         # The base class is a list of layers, and models take an empty one for no cache at all.
         count = max(batch.store.layers) + 1
         super().__init__(layers=[transformers.DynamicLayer()] * count)  # type: ignore[no-untyped-call]
@@ -75,7 +76,14 @@ class Cache(transformers.Cache, Transactional):
     def crop(self, tokens_to_remove: int) -> None:
         """Forgets the last tokens: `crop(-3)` drops three columns, padding included."""
         change = operator.index(tokens_to_remove)
-        if change > 0:  # transformers 4 took it for the length to keep
+        if CROP_TAKES_LENGTH and change > 0:
+            change = min(change - self._batch.columns, 0)
+        elif CROP_TAKES_LENGTH and change == 0 and self._batch.columns:
+            raise attnd.InvalidArgument(
+                "crop(0) empties a cache before transformers 5.15, and since then does nothing; "
+                "call reset(), or leave out the call"
+            )
+        elif change > 0:
             raise attnd.InvalidArgument(
                 f"crop takes minus the number of tokens to remove, and {change} is positive"
             )
@@ -138,6 +146,10 @@ class Cache(transformers.Cache, Transactional):
             raise attnd.InvalidArgument("the cache is closed")
         if model not in self._models:
             raise attnd.InvalidArgument("the cache was made for another model")
+        if CACHE_ARGUMENT != "cache" and inputs.get("cache") is self:
+            raise attnd.InvalidArgument(
+                "cache= needs transformers 5.24 or later; give the cache as past_key_values"
+            )
         check_inputs(inputs, self._batch.real)
         replaced = self._prepare_pass(inputs)
         forward_pass = ForwardPass(self._batch)
@@ -155,7 +167,9 @@ class Cache(transformers.Cache, Transactional):
         """Checks a pass. Returns the inputs of the model to replace."""
         # Hashing reads all the weights, so within a call only their version counters are compared.
         filled, model = self._batch.columns > 0, self._models[0]
-        if not filled or self._versions is None or self._versions.changed():
+        generation = _running_generation()
+        begins = generation is not None and generation is not self._generation
+        if not filled or begins or self._versions is None or self._versions.changed():
             weights = hash_weights(model)
             if filled and weights and self._weights and weights != self._weights:
                 raise attnd.InvalidArgument(
@@ -163,7 +177,7 @@ class Cache(transformers.Cache, Transactional):
                     "reset() the cache"
                 )
             self._weights, self._versions = weights, WeightVersions(model)
-            self._adapter_layers = adapter_layers(model)
+            self._generation, self._adapter_layers = generation, adapter_layers(model)
         adapters = active_adapters(self._adapter_layers)
         if filled and adapters != self._adapters:
             raise attnd.InvalidArgument(
@@ -172,15 +186,6 @@ class Cache(transformers.Cache, Transactional):
             )
         self._adapters = adapters
         return {}
-
-    @property
-    def _is_user_defined(self) -> bool:
-        return True
-
-    @_is_user_defined.setter
-    def _is_user_defined(self, _: bool) -> None:
-        """generate() sets this as it begins, and gives a cache no other sign of that."""
-        self._versions = None
 
     def update(
         self,
@@ -200,8 +205,10 @@ class Cache(transformers.Cache, Transactional):
         """Counts padding too, though none is stored: transformers slices its inputs by this."""
         return self._batch.columns + (self._pass.added.get(layer_idx, 0) if self._pass else 0)
 
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.get_seq_length(layer_idx) + query_length, 0
+    def get_mask_sizes(self, query_length: int | torch.Tensor, layer_idx: int) -> tuple[int, int]:
+        """Before 5.4, transformers gives the queries' columns and not their number."""
+        new = len(query_length) if isinstance(query_length, torch.Tensor) else query_length
+        return self.get_seq_length(layer_idx) + new, 0
 
     @property
     def batch_size(self) -> int:
@@ -229,6 +236,20 @@ class OneCallCache(Cache):
 
     def _prepare_pass(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:  # noqa: ARG002
         return {}
+
+
+def _running_generation() -> object:
+    """An object that stands for the call of transformers' generate() on this stack, or None.
+
+    transformers has no public way to tell a cache that a generation begins. A frame's id is reused,
+    and holding the frame would keep the cache alive, so the object is stored in the frame.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_named = frame.f_code.co_name == "generate"
+        if is_named and frame.f_globals.get("__name__", "").startswith("transformers."):
+            return frame.f_locals.setdefault("_attnd_generation", object())
+    return None
 
 
 # ---- Inputs that do not continue the cache, and would silently give wrong tokens ----
@@ -266,6 +287,13 @@ def check_inputs(inputs: Mapping[str, Any], cached: torch.Tensor) -> None:
         real = mask[:, past:].bool()
     else:
         real = tokens.new_ones(rows, new, dtype=torch.bool)
+
+    # Before 5.4, a model makes its mask from these and not from the cache's length.
+    columns = inputs.get("cache_position")
+    if columns is not None and columns.tolist() != list(range(past, past + new)):
+        raise attnd.InvalidArgument(
+            f"cache_position does not follow the {past} tokens in the cache: {_FED_AGAIN}"
+        )
 
     if (positions := inputs.get("position_ids")) is not None:
         if past and _repeats_cached_positions(positions, real, cached.sum(1, keepdim=True)):

@@ -15,6 +15,7 @@ from ._hooks import guard_ids
 from ._prefix_sharing import ModelIdentity, SharingBatch, SharingCache, reasons_not_to_share
 from ._resume import check_resumable, continue_from, take_over
 from ._store import Batch, Store
+from ._versions import CACHE_ARGUMENT
 
 
 def generate(
@@ -70,7 +71,7 @@ def generate(
     else:
         cache = OneCallCache(model, Batch(store))
     with cache as opened:
-        return model.generate(**request.arguments, cache=opened)
+        return model.generate(**request.arguments, **{CACHE_ARGUMENT: opened})
 
 
 def _parse_arguments(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
+from ._versions import CONFIG_HOLDS_DEFAULTS, generation_configs
+
 _SETTINGS = set(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
 # Arguments that are neither settings nor given to the model.
 _FOR_THE_DECODING_LOOP = {
@@ -27,23 +29,25 @@ class Prompt(NamedTuple):
 class GenerateArguments:
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
-        self._defaults: GenerationConfig = model.generation_config
+        self._model = model
+        self._configs = generation_configs(model, arguments)
 
     def get(self, name: str) -> Any:
         """An argument overrides the call's generation_config, and that the model's."""
         if name in self.arguments:
             return self.arguments[name]
-        given = getattr(self.arguments.get("generation_config"), name, None)
-        return getattr(self._defaults, name, None) if given is None else given
+        values = (getattr(config, name, None) for config in self._configs)
+        return next((value for value in values if value is not None), None)
 
     def set(self, name: str, value: object) -> None:
         """Changes a setting. transformers objects to one beside a generation_config."""
         config = self.arguments.get("generation_config")
-        if config is None or name in self.arguments:
+        if config is None or name in self.arguments or CONFIG_HOLDS_DEFAULTS:
             self.arguments[name] = value
         else:
             self.arguments["generation_config"] = config = copy.copy(config)
             setattr(config, name, value)
+            self._configs = generation_configs(self._model, self.arguments)
 
     def other_inputs(self) -> list[str]:
         """What the model gets besides token ids and padding."""

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 import attnd
 
+from ._versions import has_recurrent_state
+
 IMPLEMENTATION = "attnd"
 
 # The layer types that store keys and values, and the field of the config that holds the window.
@@ -119,6 +121,11 @@ def _check_decoder(model: PreTrainedModel) -> None:
             f'and this one has "{config._attn_implementation}"'
         )
     inner = models_in(model)[0]
+    if has_recurrent_state(inner):
+        raise attnd.Unsupported(
+            f"attnd.hf.Cache holds only keys and values, and {type(inner).__name__} has recurrent "
+            "state"
+        )
     if "position_ids" not in inspect.signature(inner.forward).parameters:
         raise attnd.Unsupported(
             f"{type(inner).__name__} takes no position_ids, which attnd.hf.Cache needs to tell "

@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import enum
+import functools
 import hashlib
 import operator
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -90,7 +92,13 @@ def hash_weights(model: torch.nn.Module) -> bytes | None:
 _steps: dict[int, int] = {}
 
 
-def count_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+@functools.cache
+def _count_optimizer_steps() -> None:
+    """The hook is global, so it is added only when some keys depend on weights."""
+    register_optimizer_step_post_hook(_count_step)
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling():
         for key in (id(each) for group in optimizer.param_groups for each in group["params"]):
             _steps[key] = _steps.get(key, 0) + 1
@@ -100,6 +108,7 @@ class WeightVersions:
     """The parameters' version counters: cheap enough for every pass, but miss some writes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
+        _count_optimizer_steps()
         self._parameters = [each for each in parameters_in(model) if not each.is_inference()]
         self._versions = self._read()
 

@@ -32,6 +32,7 @@ from ._mask import MaskPattern, Unpadder
 from ._model import layer_configs
 from ._model_hash import ModelHash, WeightVersions, hash_model
 from ._store import Batch, Store, digest
+from ._versions import rope_parameters
 
 # ---- Whether equal ids mean equal keys ----
 
@@ -63,7 +64,7 @@ def reasons_not_to_share(model: PreTrainedModel, request: GenerateArguments) -> 
 
     config = model.config.get_text_config(decoder=True)
     for layer in layer_configs(config):
-        for kind in _rope_types(getattr(layer, "rope_parameters", None)):
+        for kind in _rope_types(rope_parameters(layer)):
             if "dynamic" in kind or kind == "longrope":
                 yield f"{kind} RoPE makes keys depend on the length of the text"
 
@@ -146,7 +147,7 @@ def _precision(model: PreTrainedModel) -> tuple[object, object]:
 def _rope_types(parameters: object) -> Iterator[str]:
     """RoPE parameters are given either once, or for each kind of layer."""
     if isinstance(parameters, Mapping):
-        yield str(parameters.get("rope_type"))
+        yield str(parameters.get("rope_type") or parameters.get("type"))
         for nested in parameters.values():
             yield from _rope_types(nested)
 
@@ -288,4 +289,5 @@ class SharingCache(OneCallCache):
         if self._identity.weights_just_changed():
             self._batch.unpublish(self._identity.salt)
         cut = self._batch.send_ids(ids.cpu(), real)
-        return {"input_ids": ids[:, cut:], "position_ids": positions[..., cut:]} if cut else {}
+        by_column = ("input_ids", "position_ids", "cache_position") if cut else ()
+        return {name: inputs[name][..., cut:] for name in by_column if inputs.get(name) is not None}
