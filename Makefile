@@ -4,6 +4,10 @@ PYTHON ?= python3
 LLVM ?= 14
 VLLM ?= 0.36.0
 VENV := .venv/bin
+# What test-versions runs on, oldest first. The newest torch is that of .venv.
+OLDEST_TORCH := 2.6.0
+TRANSFORMERS_RELEASES := 4.57.6 5.0.0 5.17.0 5.27.1
+OLDEST_VENV ?= .venv/torch-$(OLDEST_TORCH)
 NATIVE := client/python/attnd/_native
 IN_PLACE := --progress-bar off --config-settings wheel.cmake=false --config-settings wheel.py-api=py3
 C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cu' '*.cuh' '*.cc')
@@ -30,7 +34,7 @@ ANALYSER = $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$
 
 .PHONY: help setup packages llvm demo check test test-c test-python test-emu test-emu-long test-large test-arm64 \
         run-emu-tests fuzz soak cuda-debug gpu-bundle lint format settings-docs \
-        test-install test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
+        test-install test-versions test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -63,6 +67,19 @@ build-asan: build-release
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --upgrade pip
 	$(@D)/bin/pip install $(IN_PLACE) --editable . vllm==$(VLLM) pytest
+	@touch $@
+
+$(OLDEST_VENV)/installed:
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==$(OLDEST_TORCH) numpy protobuf pytest pytest-xdist pyyaml safetensors
+	@touch $@
+
+# A folder for PYTHONPATH, so that all share a torch. Each brings the `kernels` that it can import,
+# from an extra that has had two names.
+.venv/transformers-%/installed: | .venv/installed
+	rm -rf $(@D)
+	$(VENV)/pip install --quiet --target $(@D) 'transformers[hub-kernels,kernels]==$*'
+	$(VENV)/pip install --quiet --target $(@D) --upgrade --no-deps accelerate==1.16.0 psutil
 	@touch $@
 
 demo: setup ## Generate text with a pretrained model whose KV cache lives in the daemon
@@ -116,6 +133,9 @@ soak: setup ## Well-behaved clients among unruly ones for 15 minutes; SOAK='--se
 
 test-install: setup ## The README's example after each way of installing, the slow ones too
 	$(PYTEST) -m '' $(call tests,install)
+
+test-versions: setup $(OLDEST_VENV)/installed $(TRANSFORMERS_RELEASES:%=.venv/transformers-%/installed) ## The oldest and newest torch, and four releases of transformers; installs 6 GB
+	JOBS=$(JOBS) tests/versions/run $(OLDEST_VENV) .venv $(TRANSFORMERS_RELEASES:%=.venv/transformers-%)
 
 test-vllm: setup .venv/vllm/installed ## The plug-in in vLLM itself, without a GPU; installs 9 GB
 	.venv/vllm/bin/pytest tests/vllm
