@@ -49,7 +49,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is [batch, tokens, 3, heads, dim]."""
-    q, k, v = _unstack("qkv", qkv, 3, "[batch, tokens, 3, heads, dim]")
+    q, k, v = unstack("qkv", qkv, 3, "[batch, tokens, 3, heads, dim]")
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return flash_attn_func(q, k, v, *options, deterministic, return_attn_probs)
 
@@ -67,7 +67,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """kv is [batch, tokens, 2, heads, dim]."""
-    k, v = _unstack("kv", kv, 2, "[batch, tokens, 2, heads, dim]")
+    k, v = unstack("kv", kv, 2, "[batch, tokens, 2, heads, dim]")
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return flash_attn_func(q, k, v, *options, deterministic, return_attn_probs)
 
@@ -101,11 +101,13 @@ def flash_attn_varlen_func(
         if is_bool(length) or (isinstance(length, float) and length % 1):
             raise InvalidArgument(f"{name} is {length!r}; it must be an integer")
     flag("deterministic", deterministic)
+    if block_table is not None:
+        scalars = Options.of(softmax_scale, causal, window_size, softcap, dropout_p)
+        paged = q, k, v, block_table, cu_seqlens_q, cu_seqlens_k
+        return _result(attend_to_blocks(*paged, scalars, alibi_slopes), return_attn_probs)
     options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    if block_table is None:
-        return _result(attention(q, k, v, return_lse=True, **options), return_attn_probs)
-    return _result(attend_to_blocks(q, k, v, block_table, **options), return_attn_probs)
+    return _result(attention(q, k, v, return_lse=True, **options), return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -122,7 +124,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is [tokens, 3, heads, dim]."""
-    q, k, v = _unstack("qkv", qkv, 3, "[tokens, 3, heads, dim]")
+    q, k, v = unstack("qkv", qkv, 3, "[tokens, 3, heads, dim]")
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(deterministic=deterministic, return_attn_probs=return_attn_probs)
@@ -146,7 +148,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """kv is [tokens, 2, heads, dim]."""
-    k, v = _unstack("kv", kv, 2, "[tokens, 2, heads, dim]")
+    k, v = unstack("kv", kv, 2, "[tokens, 2, heads, dim]")
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = _keywords(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(deterministic=deterministic, return_attn_probs=return_attn_probs)
@@ -163,7 +165,7 @@ def _result(out_and_lse: tuple[Tensor, Tensor], return_attn_probs: bool) -> Any:
     return (*out_and_lse, None) if wanted else out_and_lse[0]
 
 
-def _unstack(name: str, stacked: Tensor, count: int, axes: str) -> tuple[Tensor, ...]:
+def unstack(name: str, stacked: Tensor, count: int, axes: str) -> tuple[Tensor, ...]:
     check_tensor(name, stacked)
     if stacked.dim() != axes.count(",") + 1 or stacked.shape[-3] != count:
         raise InvalidArgument(f"{name} has shape {list(stacked.shape)}; it must be {axes}")

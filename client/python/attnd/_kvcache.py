@@ -30,6 +30,7 @@ from attnd._default import default_transport
 from attnd._errors import InvalidArgument, Unsupported
 from attnd._operators import as_array, can_plan_on_gpu, define, fake_allocator, new_outputs
 from attnd._report import warn_or_raise
+from attnd._rotary import check_tables, rotate
 from attnd._transport import Tensors, Transport, as_int64
 
 _INT32 = torch.iinfo(torch.int32)
@@ -115,11 +116,10 @@ def attend_to_blocks(
     k: Tensor,
     v: Tensor,
     block_table: Tensor,
-    *,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    alibi_slopes: Tensor | None,
-    **scalars: Any,
+    options: Options,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """flash_attn_varlen_func with a block_table."""
     _check_4d("k", k)
@@ -131,7 +131,6 @@ def attend_to_blocks(
     check_integers("block_table", block_table, 2, "[sequences, pages]")
     check_rows("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0])
     check_rows("block_table", block_table, cu_seqlens_q.shape[0] - 1)
-    options = Options.of(**scalars)
     call = Call(
         q,
         k,
@@ -280,26 +279,14 @@ def _is_ordered(options: Options) -> bool:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """Rotates the first dims of [batch, tokens, heads, dim] in pairs, in fp32."""
-    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
-        raise InvalidArgument(
-            f"rotary_cos and rotary_sin have shapes {list(cos.shape)} and {list(sin.shape)}; both "
-            f"must be [positions, at most {x.shape[-1] // 2}]"
-        )
+    check_tables("rotary_cos and rotary_sin", cos, sin, x)
     if positions.is_cuda:  # the GPU refuses the call if this changes any
         positions = positions.clamp(0, len(cos) - 1)
     elif positions.numel() and positions.max() >= len(cos):
         raise InvalidArgument(
             f"rotary_cos has {len(cos)} positions, but position {positions.max()} is needed"
         )
-    half = cos.shape[1]
-    even, odd = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
-    first, second = (even, odd) if interleaved else (slice(0, half), slice(half, 2 * half))
-    cos, sin = (table[positions][:, :, None].float() for table in (cos, sin))
-    rotated = x.clone()
-    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
-    rotated[..., second] = x[..., first] * sin + x[..., second] * cos
-    return rotated
+    return rotate(x, cos[positions], sin[positions], interleaved)
 
 
 def _check_new(name: str, new: Tensor, cache: Tensor, rows: Sequence[int]) -> None:
