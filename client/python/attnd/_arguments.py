@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnd._errors import InvalidArgument, Unsupported
+from attnd._symbolic import surely
 
 # ---- Autograd: a derivative that attnd cannot compute must not be taken for zero ----
 
@@ -34,21 +35,20 @@ class _ForwardOnly(torch.autograd.Function):
 
 def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Result:
     """Runs `compute`. Backpropagating through its result raises, rather than losing gradients."""
+    if torch._C._are_functorch_transforms_active():
+        raise Unsupported("attention over a KV cache does not run under torch.func")
     if needs_gradient(*inputs):
         result: Result = _ForwardOnly.apply(compute, *inputs)
         return result
     return compute()
 
 
-def needs_gradient(*inputs: Tensor | None) -> bool:
-    """Whether autograd records any of `inputs`. Refuses forward mode and torch.func."""
-    if torch._C._are_functorch_transforms_active() or (
-        forward_ad._current_level >= 0
-        and any(
-            isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs
-        )
+def needs_gradient(*inputs: object) -> bool:
+    """Whether autograd records any of `inputs`. Refuses forward mode."""
+    if forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs
     ):
-        raise Unsupported("attnd has no forward-mode derivative, and does not run under torch.func")
+        raise Unsupported("attnd has no forward-mode derivative, such as torch.func.jvp needs")
     if torch.is_grad_enabled():
         for x in inputs:
             if isinstance(x, Tensor) and x.requires_grad:
@@ -188,13 +188,25 @@ def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         kind = "None" if value is None else f"a {type(value).__name__}"
         raise InvalidArgument(f"{name} is {kind}; it must be a torch.Tensor")
-    # A single meta tensor would send an operator to its fake kernel.
-    if not (value.is_cpu or value.is_cuda):
+    if not (value.is_cpu or value.is_cuda or value.is_meta):
         raise Unsupported(f"{name} is on {value.device}; attnd takes CPU and CUDA tensors")
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """q, k or v, in the dtype in which PyTorch's attention would run."""
+    if is_autocast(tensor) and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor
 
 
 def check_device(name: str, tensor: Tensor | None, gpu: int) -> None:
     """`gpu` is what Tensor.get_device gives for the call's first tensor."""
+    if tensor is not None and tensor.is_meta:
+        raise Unsupported(f"{name} is on meta; this call takes CPU and CUDA tensors")
     if tensor is not None and tensor.get_device() != gpu:
         expected = "cpu" if gpu < 0 else f"cuda:{gpu}"
         raise InvalidArgument(
@@ -213,7 +225,7 @@ def check_integers(name: str, tensor: Tensor, rank: int, shape: str) -> None:
 
 
 def check_rows(name: str, tensor: Tensor, rows: int) -> None:
-    if tensor.shape[0] != rows:
+    if surely(tensor.shape[0] != rows):
         raise InvalidArgument(
             f"{name} has shape {list(tensor.shape)}; to match q it must have {rows} rows"
         )

@@ -9,15 +9,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
-from attnd._arguments import check_integers, check_tensor, flag, int64, needs_gradient
+from attnd import _flops, _vmap  # noqa: F401 (they register the operators' rules)
+from attnd._arguments import autocast, check_integers, check_tensor, flag, int64
+from attnd._arguments import is_autocast as is_autocast
+from attnd._autograd import attend_eagerly
 from attnd._call import Call, Options
 from attnd._default import is_capturable
+from attnd._dtensor import attend_sharded, is_dtensor
 from attnd._errors import InvalidArgument, Unsupported
-from attnd._operators import attend_eagerly, capturable_forward_op, forward_op
+from attnd._operators import capturable_forward_op, forward_op
+from attnd._symbolic import fx_node, is_fx_proxy, surely
 
 _SEED_LIMIT = (1 << 63) - 1
 _MOST_PLANNED_ON_GPU = 1 << 24  # keys, and rows for a KV head
-_CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Keywords(TypedDict, total=False):
@@ -78,6 +82,8 @@ def attention(
     `sinks` is [heads]. Without `dropout_seed` one is drawn from torch's generator. The log-sum-exp
     is float32, [batch, heads, tokens] or [heads, tokens].
     """
+    if not type(q) is type(k) is Tensor and is_fx_proxy(q, k):
+        return fx_node(attention, **locals())  # type: ignore[no-any-return]
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         if cu_seqlens_q is None or cu_seqlens_k is None:
             raise InvalidArgument("cu_seqlens_q and cu_seqlens_k come together")
@@ -96,23 +102,31 @@ def attend(call: Call, with_lse: bool) -> tuple[Tensor, Any]:
     if not is_dynamo_compiling() and (outputs := attend_eagerly(call, with_lse)):
         return outputs
     rank = 4 if call.cu_q is None else 3
-    q, k, v = prepare("q", call.q, rank), prepare("k", call.k, rank), prepare("v", call.v, rank)
-    save = needs_gradient(q, k, v, call.bias, call.sinks)
+    q, k, v = _check("q", call.q, rank), _check("k", call.k, rank), _check("v", call.v, rank)
+    if any(is_dtensor(x) for x in call.tensors()):
+        return attend_sharded(call, with_lse, attend)
+    if is_autocast(q) and not torch.compiler.is_compiling():  # cast here, to take the eager path
+        call = Call._make((autocast(q), autocast(k), autocast(v), *call[3:]))
+        with torch._C._DisableAutocast():
+            return attend(call, with_lse)
     capturable = _is_compiled_for_capture(q) and (call.cu_q is None or _needs_no_host(call, q, k))
-    operator = capturable_forward_op if capturable else forward_op
-    out, lse, _ = operator(save, q, k, v, *call.flatten()[3:])
+    out, lse, _ = (capturable_forward_op if capturable else forward_op)(False, *call.flatten())
     return out, lse
 
 
 def check_offsets(name: str, offsets: Tensor | None) -> None:
     if offsets is not None:
         check_integers(name, offsets, 1, "[sequences + 1]")
-        if offsets.shape[0] == 0:
+        if surely(offsets.shape[0] == 0):
             raise InvalidArgument(f"{name} has shape [0]; it must be [sequences + 1]")
 
 
 def prepare(name: str, tensor: Any, rank: int) -> Tensor:
     """Checks enough to shape the outputs, and autocasts as PyTorch's attention does."""
+    return autocast(_check(name, tensor, rank))
+
+
+def _check(name: str, tensor: Any, rank: int) -> Tensor:
     check_tensor(name, tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Unsupported(f"{name} is sparse or nested; it must be a plain tensor")
@@ -120,13 +134,7 @@ def prepare(name: str, tensor: Any, rank: int) -> Tensor:
         axes = "[batch, tokens, heads, dim]" if rank == 4 else "[tokens, heads, dim]"
         raise InvalidArgument(f"{name} has shape {list(tensor.shape)}; it must be {axes}")
     plain: Tensor = tensor
-    if is_autocast(plain) and plain.dtype in _CAST_BY_AUTOCAST:
-        return plain.to(torch.get_autocast_dtype(plain.device.type))
     return plain
-
-
-def is_autocast(tensor: Tensor) -> bool:
-    return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
 
 
 def _is_compiled_for_capture(q: Tensor) -> bool:
@@ -136,10 +144,11 @@ def _is_compiled_for_capture(q: Tensor) -> bool:
 
 def _needs_no_host(call: Call, q: Tensor, k: Tensor) -> bool:
     """Whether the GPU is sure to plan a packed call: see attn/cuda/device_plan.c."""
+    rows = q.shape[0] * q.shape[1]
     return (
         all(x is not None and x.device == q.device for x in (call.cu_q, call.cu_k))
-        and 0 < k.shape[0] <= _MOST_PLANNED_ON_GPU
-        and 0 < q.shape[0] * q.shape[1] <= _MOST_PLANNED_ON_GPU * k.shape[1]
+        and surely((k.shape[0] > 0) & (k.shape[0] <= _MOST_PLANNED_ON_GPU))
+        and surely((rows > 0) & (rows <= _MOST_PLANNED_ON_GPU * k.shape[1]))
         and not _may_be_invariant()
     )
 
@@ -154,7 +163,9 @@ def seed_for(q: object, options: Options, seed: int | None) -> Tensor | None:
     if not options.dropout_p:
         return None
     device = torch.device("cpu")
-    if isinstance(q, Tensor) and (_is_compiled_for_capture(q) or _is_being_captured(q)):
+    if isinstance(q, Tensor) and (
+        q.is_meta or _is_compiled_for_capture(q) or _is_being_captured(q)
+    ):
         device = q.device
     if seed is None:
         return torch.randint(_SEED_LIMIT, (), device=device)

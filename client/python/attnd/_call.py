@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from attnd._arguments import check_constant, check_tensor, flag, int64, real
 from attnd._errors import InvalidArgument, Unsupported
+from attnd._symbolic import surely
 
 # The order of the axes of q, k, v, the output and their gradients. The binding permutes them.
 TOKENS_FIRST = 0  # [batch, tokens, heads, dim], or packed as [tokens, heads, dim]
@@ -79,9 +81,12 @@ class Call(NamedTuple):
     seed: Tensor | None = None  # an int64 scalar, so that a compiled graph can draw it
     options: Options = Options()
 
+    def tensors(self) -> tuple[Any, ...]:
+        return (*self,)[:-1]  # PyTorch 2.6 cannot trace a slice of a named tuple
+
     def flatten(self) -> tuple[Any, ...]:
         """The arguments of the torch operators."""
-        return (*self[:-1], *self.options)
+        return (*self.tensors(), *self.options)
 
     @staticmethod
     def unflatten(arguments: Sequence[Any]) -> "Call":
@@ -100,10 +105,48 @@ class Call(NamedTuple):
             bias = _with_rank("bias", bias, 4)
         if slopes is not None:
             check_constant("alibi_slopes", slopes)
-            slopes = _floating("alibi_slopes", slopes, 2).detach().float()
+            slopes = _floating("alibi_slopes", slopes, 2).float()
         if sinks is not None:
             sinks = _floating("sinks", sinks, 1)
         return self._replace(mask=mask, bias=bias, slopes=slopes, sinks=sinks)
+
+    def head_axis(self) -> int:
+        return 1 if self.cu_q is not None or self.options.axes == HEADS_FIRST else 2
+
+    def token_axis(self) -> int:
+        return 0 if self.cu_q is not None else 3 - self.head_axis()
+
+    def check_shapes(self: Any) -> None:
+        """libattnd's main checks, for tensors that it will not see: a dry run's, or DTensors."""
+        q, k, v = self.q, self.k, self.v
+        if not q.dtype == k.dtype == v.dtype:
+            raise InvalidArgument(
+                f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; they must be equal"
+            )
+        dense, tokens = self.cu_q is None, self.token_axis()
+        heads, kv_heads = q.shape[self.head_axis()], k.shape[self.head_axis()]
+        pairs = [*zip(k.shape[:-1], v.shape[:-1], strict=True), (q.shape[-1], k.shape[-1])]
+        pairs += [(q.shape[0], k.shape[0])] * dense
+        if (
+            any(surely(a != b) for a, b in pairs)
+            or surely(kv_heads == 0)
+            or surely(heads % kv_heads != 0)
+        ):
+            raise InvalidArgument(
+                f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, "
+                "which do not match"
+            )
+        scores = [q.shape[0], heads, q.shape[tokens], k.shape[tokens]]
+        terms = {"mask": self.mask, "bias": self.bias, "alibi_slopes": self.slopes}
+        for name, term in terms.items():
+            axes = () if term is None else range(term.dim()) if dense else [1]
+            if not all(broadcasts(term.shape[axis], scores[axis]) for axis in axes):
+                raise InvalidArgument(
+                    f"{name} has shape {list(term.shape)}, which does not broadcast to the scores "
+                    f"of q {list(q.shape)} and k {list(k.shape)}"
+                )
+        if self.sinks is not None and surely(self.sinks.shape[0] != heads):
+            raise InvalidArgument(f"sinks has shape {list(self.sinks.shape)}; it must be [{heads}]")
 
     def tokens_first(self, rows: Tensor | None) -> Tensor | None:
         """One of the call's tensors, with its axes as `attnd.attention` takes them."""
@@ -138,6 +181,13 @@ SCHEMA = (
     "Tensor? cu_q, Tensor? cu_k, Tensor? seed, float? scale, bool causal, int left, int right, "
     "bool top_left, float softcap, float dropout_p, int axes"
 )
+
+
+def broadcasts(size: int, to: int) -> bool:
+    """True too if that depends on data that a trace does not have: libattnd will check it."""
+    if not is_dynamo_compiling() and type(size) is type(to) is int:
+        return size in (1, to)
+    return not (surely(size != 1) and surely(size != to))
 
 
 def in_context_parallel() -> bool:

@@ -1,33 +1,34 @@
-"""Forward and backward, as the operators torch.ops.attnd.forward and .backward and as eager calls.
+"""Forward and backward, as the operators torch.ops.attnd.forward and .backward.
 
 Each operator makes its outputs through a function that its fake kernel shares, so that
-torch.compile is told the exact shapes and strides that it will get.
+torch.compile is told the exact shapes and strides that it will get. _autograd.py, _vmap.py and
+_flops.py register the rest of their behaviour.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from attnd import _binding
 from attnd import _library as lib
+from attnd._arguments import autocast
 from attnd._binding import Request
 from attnd._call import HEADS_FIRST, SCHEMA, Call, refuse_context_parallel
 from attnd._cuda import HOST, refuse_capture, to_host
-from attnd._default import default_transport, local_transports
+from attnd._default import default_transport
 from attnd._errors import InvalidArgument, Unsupported
 from attnd._local_gpu import LocalGpuTransport
 from attnd._report import warn_or_raise
-from attnd._transport import Place, Tensors, Transport
+from attnd._symbolic import surely
+from attnd._transport import Tensors, Transport
 
 Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
-Operator = Callable[..., tuple[Tensor, ...]]
+Operator = Any  # a torch._ops.OpOverload
 
-
-_LIBRARY = torch.library.Library("attnd", "DEF")
+LIBRARY = torch.library.Library("attnd", "DEF")
 
 
 def define(
@@ -41,11 +42,24 @@ def define(
     tags = [
         getattr(torch.Tag, name) for name in names if hasattr(torch.Tag, name)
     ]  # in old PyTorch
-    name = _LIBRARY.define(schema, tags=tags)
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnd::{name}", fake, lib=_LIBRARY)
-    operator: Operator = getattr(torch.ops.attnd, name).default
-    return operator
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnd::{name}", partial(_run_fake, name, fake), lib=LIBRARY)
+    return getattr(torch.ops.attnd, name).default
+
+
+def _run_fake(name: str, fake: Callable[..., Any], *arguments: Any) -> Any:
+    """One meta tensor sends a call here, and real outputs would then never be written."""
+    parameters = getattr(torch.ops.attnd, name).default._schema.arguments
+    given = zip(parameters, arguments, strict=True)
+    tensors = {parameter.name: x for parameter, x in given if isinstance(x, Tensor)}
+    on_meta = [each for each, x in tensors.items() if x.is_meta]
+    for other, x in tensors.items():
+        if on_meta and not x.is_meta and x.dtype not in (torch.int32, torch.int64):
+            raise InvalidArgument(
+                f"{on_meta[0]} is on meta, and {other} on {x.device}; they must be on one device"
+            )
+    return fake(*arguments)
 
 
 def fake_allocator(like: Tensor) -> Allocator:
@@ -56,13 +70,28 @@ def fake_allocator(like: Tensor) -> Allocator:
 
 
 def _new_like(new: Allocator, like: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """Shaped like `like` but for the last axis, and with tokens and heads in its memory order."""
-    shape, strides = like.shape, like.stride()
-    if len(shape) == 3:
-        return new((shape[0], shape[1], dim), dtype)
-    if strides[2] > strides[1] > 0:
-        return new((shape[0], shape[2], shape[1], dim), dtype).transpose_(1, 2)
-    return new((shape[0], shape[1], shape[2], dim), dtype)
+    """Shaped like `like` but for the last axis, and with the axes in torch.empty_like's order.
+
+    It is contiguous if the last axis of `like` is not, as the output of PyTorch's attention is.
+    """
+    shape, strides = [*like.shape[:-1], dim], list(like.stride())
+    swaps = []
+    if surely(strides[-1] == 1):  # an insertion sort, from the innermost axis outwards
+        for axis in reversed(range(len(shape) - 2)):
+            for inner in range(axis + 1, len(shape) - 1):
+                a, b = strides[axis], strides[inner]
+                if surely(a == 0) or surely(b == 0):  # a broadcast axis has no place of its own
+                    continue
+                if not surely(shape[axis] < shape[inner] if surely(a == b) else a <= b):
+                    break
+                shape[axis], shape[inner] = shape[inner], shape[axis]
+                strides[axis], strides[inner] = b, a
+                swaps.append((axis, inner))
+                axis = inner
+    output = new(shape, dtype)
+    for swap in reversed(swaps):
+        output.transpose_(*swap)  # in place, since the output must not be a view
+    return output
 
 
 def _new_lse(new: Allocator, q: Tensor, heads_first: bool = False) -> Tensor:
@@ -76,12 +105,12 @@ def new_outputs(new: Allocator, q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return _new_like(new, q, v.shape[-1], q.dtype), _new_lse(new, q)
 
 
-def _forward_outputs(new: Allocator, call: Any, with_lse: bool, save: bool) -> tuple[Any, ...]:
+def _forward_outputs(new: Allocator, call: Any, save: bool) -> tuple[Any, ...]:
     q, dim = call.q, call.v.shape[-1]
     return (
         _new_like(new, q, dim, q.dtype),
-        _new_lse(new, q, call.options.axes == HEADS_FIRST) if with_lse else None,
-        _new_like(new, q, dim + lib.SAVED_EXTRA, torch.float32) if save else None,
+        _new_lse(new, q, call.options.axes == HEADS_FIRST),
+        new((*q.shape[:-1], dim + lib.SAVED_EXTRA), torch.float32) if save else None,
     )
 
 
@@ -139,29 +168,7 @@ def as_array(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     return numbers.to(dtype).resolve_neg().contiguous()
 
 
-def run_forward(call: Any, with_lse: bool, save: bool) -> tuple[Any, ...]:
-    """out, lse and saved. The last two are None unless they are asked for."""
-    refuse_context_parallel()
-    transport = default_transport(call.q.get_device())
-    outputs = _forward_outputs(transport.new, call, with_lse, save)
-    if report := _run(transport, _binding.forward, call, (), outputs):
-        warn_or_raise(report, call.as_keywords)
-    return outputs
-
-
-def _run_backward(
-    dout: Tensor, dlse: Tensor | None, saved: Tensor, wanted: Sequence[bool], call: Call
-) -> tuple[Any, ...]:
-    """dq, dk, dv, dbias and dsinks. The last two are None unless they are `wanted`."""
-    transport = default_transport(saved.get_device())
-    outputs = _backward_outputs(transport.new, wanted, call)
-    inputs = saved, dout, dlse
-    if report := _run(transport, _binding.backward, call, inputs, outputs):
-        _report_backward(report, call, dout, dlse)
-    return outputs
-
-
-def _report_backward(report: bytes, call: Call, dout: Tensor, dlse: Tensor | None) -> None:
+def report_backward(report: bytes, call: Call, dout: Tensor, dlse: Tensor | None) -> None:
     gradients = {"dout": call.tokens_first(dout), "dlse": dlse}
     warn_or_raise(report, lambda: call.as_keywords() | gradients)
 
@@ -170,18 +177,33 @@ def _report_backward(report: bytes, call: Call, dout: Tensor, dlse: Tensor | Non
 
 
 def _forward_kernel(save: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(run_forward(Call.unflatten(arguments), True, save))
+    """out, lse and what backward needs. Autograd sets `save` if it records the call."""
+    refuse_context_parallel()
+    call = Call.unflatten(arguments)
+    transport = default_transport(arguments[0].get_device())
+    outputs = _forward_outputs(transport.new, call, save)
+    if report := _run(transport, _binding.forward, call, (), outputs):
+        warn_or_raise(report, call.as_keywords)
+    return _as_tensors(outputs)
 
 
 def _fake_forward(save: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    new = fake_allocator(arguments[0])
-    return _as_tensors(_forward_outputs(new, Call.unflatten(arguments), True, save))
+    call = Call.unflatten(arguments)
+    if not torch.compiler.is_compiling():  # a compiled call gets libattnd's error when it runs
+        call.check_shapes()
+    return _as_tensors(_forward_outputs(fake_allocator(arguments[0]), call, save))
 
 
 def _backward_kernel(
     dout: Tensor, dlse: Tensor | None, saved: Tensor, wanted: list[bool], *arguments: Any
 ) -> tuple[Tensor, ...]:
-    return _as_tensors(_run_backward(dout, dlse, saved, wanted, Call.unflatten(arguments)))
+    """dq, dk, dv, and if they are `wanted`, dbias and dsinks."""
+    call = Call.unflatten(arguments)
+    transport = default_transport(saved.get_device())
+    outputs = _backward_outputs(transport.new, wanted, call)
+    if report := _run(transport, _binding.backward, call, (saved, dout, dlse), outputs):
+        report_backward(report, call, dout, dlse)
+    return _as_tensors(outputs)
 
 
 def _fake_backward(
@@ -190,61 +212,10 @@ def _fake_backward(
     return _as_tensors(_backward_outputs(fake_allocator(dout), wanted, Call.unflatten(arguments)))
 
 
-# ---- Autograd ----
-
-_BIAS, _SINKS = (1 + Call._fields.index(name) for name in ("bias", "sinks"))  # among its arguments
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _save(ctx, Call.unflatten(inputs[1:]), output[2])
-    ctx.mark_non_differentiable(output[2])
-
-
-def _save(ctx: Any, call: Call, saved: Tensor) -> None:
-    ctx.save_for_backward(saved, *call[:-1])
-    ctx.options = call.options
-    ctx.set_materialize_grads(False)
-
-
-def _gradients(
-    backward_op: Operator,
-    ctx: Any,
-    dout: Tensor | None,
-    dlse: Tensor | None,
-    wants_dbias: bool,
-    wants_dsinks: bool,
-) -> tuple[Tensor | None, ...]:
-    """dq, dk, dv, dbias and dsinks."""
-    saved, *fields = ctx.saved_tensors
-    if dout is None:  # only the lse was used
-        dout = fields[0].new_zeros(()).expand(*saved.shape[:-1], fields[2].shape[-1])
-    call = Call._make((*fields, ctx.options))
-    place = None if is_dynamo_compiling() else _eager_place(saved)
-    if result := place and _binding.eager_backward(
-        place, call, (saved, dout, dlse), wants_dbias, wants_dsinks
-    ):
-        gradients: tuple[Tensor | None, ...] = result[0]
-        if result[1]:
-            _report_backward(result[1], call, dout, dlse)
-        return gradients
-    wanted = [wants_dbias, wants_dsinks]
-    dq, dk, dv, dbias, dsinks = backward_op(dout, dlse, saved, wanted, *call.flatten())
-    return dq, dk, dv, dbias if wants_dbias else None, dsinks if wants_dsinks else None
-
-
-def _autograd_backward(
-    backward_op: Operator, ctx: Any, dout: Tensor | None, dlse: Tensor | None, _dsaved: None
-) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    dq, dk, dv, dbias, dsinks = _gradients(
-        backward_op, ctx, dout, dlse, needs[_BIAS], needs[_SINKS]
-    )
-    tensors = Call(dq, dk, dv, bias=dbias, sinks=dsinks)
-    return None, *tensors[:-1], *(None for _ in ctx.options)
-
-
-def _refuse_second_derivative(_context: Any, *_gradients: Tensor) -> NoReturn:
-    raise Unsupported("attnd has no double backward: its gradients cannot be differentiated again")
+def _autocast_kernel(forward: Operator, save: bool, *arguments: Any) -> Any:
+    q, k, v = map(autocast, arguments[:3])
+    with torch._C._DisableAutocast():
+        return forward(save, q, k, v, *arguments[3:])
 
 
 def _define_pair(prefix: str, capturable: bool) -> tuple[Operator, Operator]:
@@ -261,56 +232,11 @@ def _define_pair(prefix: str, capturable: bool) -> tuple[Operator, Operator]:
         _fake_backward,
         capturable,
     )
-    register = partial(torch.library.register_autograd, lib=_LIBRARY)
-    formula = partial(_autograd_backward, backward)
-    register(f"attnd::{prefix}forward", formula, setup_context=_setup_context)
-    register(f"attnd::{prefix}backward", _refuse_second_derivative)
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        LIBRARY.impl(forward, partial(_autocast_kernel, forward), key)
     return forward, backward
 
 
-forward_op, _backward_op = _define_pair("", capturable=False)
-# The same again, since a tag belongs to an operator and only some calls can be captured.
-capturable_forward_op, _ = _define_pair("capturable_", capturable=True)
-
-# ---- The eager path: see binding/eager.h ----
-
-
-class AttndAttention(torch.autograd.Function):
-    """Puts the outputs of a call that has already run into autograd's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        """Takes q, k, v, the bias, the sinks, the call and its outputs."""
-        out, lse, saved = arguments[6]
-        _save(ctx, arguments[5], saved)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        dout, dlse = gradients
-        _, _, _, wants_dbias, wants_dsinks, _, _ = ctx.needs_input_grad
-        return *_gradients(_backward_op, ctx, dout, dlse, wants_dbias, wants_dsinks), None, None
-
-
-# Function.apply only adds the handling of torch.func, under which no call is eager.
-_record = super(torch.autograd.Function, AttndAttention).apply
-
-
-def _eager_place(tensor: object) -> Place | None:
-    transport = local_transports.get(tensor.get_device()) if isinstance(tensor, Tensor) else None
-    return transport.place() if transport else None
-
-
-def attend_eagerly(call: Call, with_lse: bool) -> tuple[Tensor, Any] | None:
-    """out and lse, or None if the call must go through the operator."""
-    place = _eager_place(call.q)
-    result = place and _binding.eager_forward(place, call, with_lse)
-    if not result:
-        return None
-    outputs, report = result
-    if report:
-        warn_or_raise(report, call.as_keywords)
-    out, lse, saved = outputs
-    if saved is not None:
-        out, lse = _record(call.q, call.k, call.v, call.bias, call.sinks, call, outputs)
-    return out, lse
+# There are two pairs, since a tag belongs to an operator and only some calls can be captured.
+OPERATOR_PAIRS = _define_pair("", capturable=False), _define_pair("capturable_", capturable=True)
+(forward_op, backward_op), (capturable_forward_op, _) = OPERATOR_PAIRS

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnd._arguments import check_constant, check_layer, check_tensor
+from attnd._arguments import check_constant, check_device, check_layer, check_tensor
 from attnd._binding import pack_tensor
 from attnd._connection import Connection
 from attnd._cuda import HOST
@@ -44,6 +44,7 @@ def read_into(
     for name, tensor in zip("kv", out, strict=True):
         check_tensor(name, tensor)
         check_constant(name, tensor)
+        check_device(name, tensor, tensor.get_device())
         is_cpu = tensor.is_cpu
         on_host.append(
             tensor if is_cpu else allocate_on_host(connection, tensor.shape, tensor.dtype)

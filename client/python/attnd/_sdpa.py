@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 from attnd._arguments import check_tensor, flag, real
 from attnd._attention import attend, seed_for
-from attnd._call import HEADS_FIRST, Call, Options, in_context_parallel, is_causal_bias
+from attnd._call import HEADS_FIRST, Call, Options, broadcasts, in_context_parallel, is_causal_bias
 from attnd._errors import InvalidArgument, Unsupported
+from attnd._symbolic import fx_node, is_fx_proxy, surely
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 _MAX_HEAD_DIM = 576
@@ -32,7 +35,10 @@ def scaled_dot_product_attention(
     `attn_mask` is boolean, true where a key takes part, or else is added to the scores.
     `is_causal` aligns the first query with the first key, and combines with a mask.
     """
-    is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
+    if not type(query) is type(key) is Tensor and is_fx_proxy(query, key):
+        return fx_node(scaled_dot_product_attention, **locals())  # type: ignore[no-any-return]
+    if not type(is_causal) is type(enable_gqa) is bool:
+        is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
     shape = None
     if batch := _plain_batch(query, key, value, enable_gqa):
         q, k, v = query, key, value
@@ -47,16 +53,27 @@ def scaled_dot_product_attention(
         _, heads, queries, _ = q.shape
         term = _flatten_mask(attn_mask, (*batch, heads, queries, k.shape[2]))
         mask, bias = (term, None) if term.dtype == torch.bool else (None, term)
-    if shape is not None and q.shape[1] == 0:  # libattnd takes an empty batch, but no empty heads
+    if shape is not None and surely(q.shape[1] == 0):  # libattnd takes no empty heads
         q, k, v = (x.flatten()[:0].view(0, 1, *x.shape[2:]) for x in (q, k, v))
         mask = bias = None
 
     scale = None if scale is None else real("scale", scale)
     dropout_p = real("dropout_p", dropout_p)
     options = Options(scale, is_causal, -1, -1, top_left, 0.0, dropout_p, HEADS_FIRST)
-    call = Call(q, k, v, mask, bias, None, None, None, None, seed_for(q, options, None), options)
-    out, _ = attend(call, False)
-    return out if shape is None else out.reshape(shape)
+    seed = seed_for(q, options, None) if dropout_p else None
+    out, _ = attend(Call(q, k, v, mask, bias, None, None, None, None, seed, options), False)
+    if (shape is not None or dropout_p or attn_mask is not None) and _is_unfused(
+        query, key, value, attn_mask, dropout_p
+    ):
+        out = out.contiguous()
+    if shape is None:
+        return out
+    if surely(shape[-1] == 0):
+        out = out[..., :0]
+    if len(shape) == 4 and not surely(shape[1] == 0):
+        return out
+    reshaped: Tensor = torch.ops.aten._unsafe_view(out, shape)  # autograd sees no view
+    return reshaped
 
 
 def why_unsupported(query: Tensor, key: Tensor, value: Tensor) -> str | None:
@@ -73,8 +90,8 @@ def why_unsupported(query: Tensor, key: Tensor, value: Tensor) -> str | None:
             return f"{name} is sparse; it must be a plain tensor"
         if x.dtype not in _DTYPES:
             return f"{name} has dtype {x.dtype}; it must be float32, float16 or bfloat16"
-        if x.dim() and not 0 < x.shape[-1] <= _MAX_HEAD_DIM:
-            return f"{name}'s head size is not from 1 to {_MAX_HEAD_DIM}"
+        if x.dim() and surely(x.shape[-1] > _MAX_HEAD_DIM):
+            return f"{name}'s head size is over {_MAX_HEAD_DIM}"
     if forward_ad._current_level >= 0:
         return "attnd has no forward-mode derivative"
     if in_context_parallel():
@@ -83,35 +100,62 @@ def why_unsupported(query: Tensor, key: Tensor, value: Tensor) -> str | None:
 
 
 def _plain_batch(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
-    """The batch axis, if the three need no broadcasting. Otherwise no axis."""
-    if not type(query) is type(key) is type(value) is Tensor:
+    """The batch axis, if the three need no broadcasting and have one head size. Else no axis."""
+    if is_dynamo_compiling() or not type(query) is type(key) is type(value) is Tensor:
         return ()
     if query.is_nested or key.is_nested or value.is_nested:
         return ()
     q, k, v = query.shape, key.shape, value.shape
-    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] > 0):
+    if not (len(q) == len(k) == 4 and k == v and q[0] == k[0] and k[1] > 0 and k[3] > 0):
         return ()
     return (q[0],) if q[1] == k[1] or (enable_gqa and q[1] > 0 and q[1] % k[1] == 0) else ()
+
+
+def _is_unfused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+) -> bool:
+    """Whether PyTorch has no fused kernel for the call, and so gives a contiguous output."""
+    rank = query.dim()
+    if not (rank == key.dim() == value.dim() and rank in (3, 4)):
+        return True
+    if rank == 4 and (
+        surely(query.shape[0] != key.shape[0]) or surely(query.shape[0] != value.shape[0])
+    ):
+        return True
+    if query.is_cuda:
+        return False
+    if mask is not None and not is_causal_bias(mask) and (mask.requires_grad or mask.dim() == 3):
+        return True
+    return bool(dropout_p) or surely(query.shape[-1] != value.shape[-1])
 
 
 def _as_one_batch(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...], tuple[int, ...]]:
     """The three as [batch, heads, tokens, dim], then the batch's axes and the output's shape."""
+    check_tensor("query", query)
+    check_tensor("key", key)
+    check_tensor("value", value)
+    if reason := why_unsupported(query, key, value):
+        raise Unsupported(reason)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_tensor(name, tensor)
-        if tensor.is_nested:
-            raise Unsupported(f"{name} is nested; pack it for attnd.flash_attn_varlen_func")
         if tensor.dim() < 2:
             raise InvalidArgument(
                 f"{name} has shape {list(tensor.shape)}; it must be [..., tokens, dim]"
             )
     rank = max(query.dim(), key.dim(), value.dim())
     padded = max(rank, 4)
-    q, k, v = (x[(None,) * (padded - x.dim())] for x in (query, key, value))
+    q, k, v = (
+        x if x.dim() == padded else x[(None,) * (padded - x.dim())] for x in (query, key, value)
+    )
     batch = _broadcast("their batch axes", q.shape[:-3], k.shape[:-3], v.shape[:-3])
     heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[padded - rank :]
+    # libattnd takes no head size of 0. A zero adds nothing to a score, and the caller cuts v's.
+    if surely(q.shape[-1] == 0) and surely(k.shape[-1] == 0):
+        q, k = functional.pad(q, (0, 1)), functional.pad(k, (0, 1))
+    if surely(v.shape[-1] == 0):
+        v = functional.pad(v, (0, 1))
     return (
         _expand(q, batch, heads),
         _expand(k, batch, kv_heads),
@@ -124,7 +168,7 @@ def _as_one_batch(
 def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
     if is_causal:
         raise InvalidArgument("is_causal must be false when attn_mask is a CausalBias")
-    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+    if surely(bias.seq_len_q != queries) or surely(bias.seq_len_kv != keys):
         raise InvalidArgument(
             f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, and there are "
             f"{queries} and {keys}"
@@ -136,8 +180,8 @@ def _broadcast(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The broadcast of shapes that have the same rank."""
     result = []
     for sizes in zip(*shapes, strict=True):
-        size = next((each for each in sizes if each != 1), 1)
-        if any(each not in (1, size) for each in sizes):
+        size = [*(each for each in sizes if not surely(each == 1)), 1][0]
+        if not all(broadcasts(each, size) for each in sizes):
             listed = ", ".join(str(list(shape)) for shape in shapes)
             raise InvalidArgument(f"query, key and value do not broadcast: {what} are {listed}")
         result.append(size)
@@ -156,12 +200,16 @@ def _head_counts(q_heads: int, k_heads: int, v_heads: int, enable_gqa: bool) -> 
             f"query has {q_heads} heads; that must be a multiple of key's {k_heads} and "
             f"value's {v_heads}"
         )
-    return heads, k_heads if v_heads in (k_heads, 1) else v_heads if k_heads == 1 else heads
+    if broadcasts(v_heads, k_heads) and not surely(k_heads == 1):
+        return heads, k_heads
+    return heads, v_heads if surely(k_heads == 1) else heads
 
 
 def _expand(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
     """[..., heads, tokens, dim] as [batch, heads, tokens, dim], by views wherever they will do."""
-    if x.shape[-3] not in (1, heads):
+    if x.dim() == 4 and surely(x.shape[0] == batch[0]) and surely(x.shape[1] == heads):
+        return x
+    if not broadcasts(x.shape[-3], heads):
         x = x.repeat_interleave(heads // x.shape[-3], -3)
     rest = (heads, *x.shape[-2:])
     return x.expand(*batch, *rest).reshape(math.prod(batch), *rest)
@@ -170,12 +218,13 @@ def _expand(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 def _flatten_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     """Gives a mask one batch axis. It is expanded only if it varies along some of several."""
     check_tensor("attn_mask", mask)
-    sizes = (1,) * (len(scores) - mask.dim()) + tuple(mask.shape)
-    if len(sizes) > len(scores) or any(a not in (1, b) for a, b in zip(sizes, scores, strict=True)):
+    given = mask.shape
+    sizes = (1,) * (len(scores) - len(given)) + tuple(given)
+    if len(sizes) > len(scores) or not all(map(broadcasts, sizes, scores)):
         raise InvalidArgument(
             f"attn_mask has shape {list(mask.shape)}; it must broadcast to {list(scores)}"
         )
-    if mask.dim() == len(scores) == 4:
-        return mask
-    batch = sizes[:-3] if math.prod(sizes[:-3]) == 1 else scores[:-3]
+    if len(scores) == 4:
+        return mask if len(given) == 4 else mask[(None,) * (4 - len(given))]
+    batch = sizes[:-3] if surely(math.prod(sizes[:-3]) == 1) else scores[:-3]
     return mask.expand(*batch, *sizes[-3:]).reshape(math.prod(batch), *sizes[-3:])

@@ -4,22 +4,26 @@ A mask here is [batch, columns], or [columns] for a single row, and is zero at p
 are int32 and count the tokens that `unpad` keeps. None of this needs a daemon.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from attnd._errors import InvalidArgument
+from attnd._symbolic import has_values
 
 
 def cu_seqlens_from_mask(mask: Tensor) -> Tensor:
     """One sequence a row, even an empty one: [[1, 1, 0], [0, 1, 0]] gives [0, 2, 3]."""
     rows = _rows("mask", mask)
-    if (other := (rows != 0) & (rows != 1)).any():
+    if _any(other := (rows != 0) & (rows != 1), "mask may hold only 0 and 1"):
         raise InvalidArgument(
             f"mask holds {rows[other][0].item()}, and may hold only 0 and 1; "
             "segment ids go to cu_seqlens_from_segments"
         )
     ends = rows.count_nonzero(1).cumsum(0)
-    return torch.nn.functional.pad(ends, (1, 0)).int()
+    return functional.pad(ends, (1, 0)).int()
 
 
 def cu_seqlens_from_segments(segment_ids: Tensor) -> Tensor:
@@ -29,17 +33,17 @@ def cu_seqlens_from_segments(segment_ids: Tensor) -> Tensor:
     """
     rows = _rows("segment_ids", segment_ids)
     real = _real("segment_ids", rows)
-    row, ids = real.nonzero()[:, 0], rows[real].long()
-    starts = _starts(row, ids[1:] != ids[:-1])
-
-    segments, runs = torch.stack([row[starts], ids[starts]], 1).unique(dim=0, return_counts=True)
-    if (runs > 1).any():
-        where, which = segments[runs > 1][0].tolist()
+    ids = rows.long()
+    starts = _starts(ids, real, torch.ne)
+    runs = (ids * starts).sort(1).values
+    repeated = (runs[:, 1:] == runs[:, :-1]) & (runs[:, 1:] > 0)
+    if _any(repeated, "a segment of segment_ids is not contiguous"):
+        row, column = repeated.nonzero()[0].tolist()
         raise InvalidArgument(
-            f"segment {which} in row {where} of segment_ids is not contiguous: "
+            f"segment {runs[row, column]} in row {row} of segment_ids is not contiguous: "
             "another segment lies between its tokens"
         )
-    return _offsets(starts)
+    return _offsets(starts, real)
 
 
 def cu_seqlens_from_positions(position_ids: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -58,8 +62,7 @@ def cu_seqlens_from_positions(position_ids: Tensor, mask: Tensor | None = None) 
                 f"position_ids is {list(position_ids.shape)} and mask is {list(mask.shape)}; "
                 "they must have the same shape"
             )
-    positions = rows[real]
-    return _offsets(_starts(real.nonzero()[:, 0], positions[1:] <= positions[:-1]))
+    return _offsets(_starts(rows, real, torch.le), real)
 
 
 def unpad(padded: Tensor, mask: Tensor) -> Tensor:
@@ -75,12 +78,22 @@ def unpad(padded: Tensor, mask: Tensor) -> Tensor:
 def pad(packed: Tensor, mask: Tensor) -> Tensor:
     """[tokens, ...] -> [batch, columns, ...], with zeros at the padding: `unpad` undone."""
     real = _real("mask", _rows("mask", mask)).view(mask.shape)
-    tokens = int(real.sum())
-    if _tensor("packed", packed).shape[:1] != (tokens,):
+    tokens = real.sum()
+    if _tensor("packed", packed).ndim == 0 or _any(
+        tokens != packed.shape[0], "packed must begin with mask's count of tokens"
+    ):
         raise InvalidArgument(
             f"packed is {list(packed.shape)}; it must begin with mask's count of tokens, {tokens}"
         )
     return packed.new_zeros(*mask.shape, *packed.shape[1:]).index_put_((real,), packed)
+
+
+def _any(wrong: Tensor, rule: str) -> bool:
+    """Whether any is true. A trace cannot tell, so its program checks the rule when it runs."""
+    if has_values(wrong):
+        return bool(wrong.any())
+    torch._assert_async(~wrong.any(), rule)
+    return False
 
 
 def _tensor(name: str, value: object) -> Tensor:
@@ -99,7 +112,7 @@ def _rows(name: str, tensor: Tensor) -> Tensor:
 
 def _real(name: str, rows: Tensor) -> Tensor:
     # An additive mask has its zeros at the tokens, so taking it would keep just the padding.
-    if (other := (rows < 0) | (rows != rows.long())).any():
+    if _any(other := (rows < 0) | (rows != rows.long()), f"{name} must hold whole numbers from 0"):
         raise InvalidArgument(
             f"{name} holds {rows[other][0].item()}; it must hold 0 at padding and positive "
             "whole numbers at tokens"
@@ -107,12 +120,14 @@ def _real(name: str, rows: Tensor) -> Tensor:
     return rows != 0
 
 
-def _starts(row: Tensor, breaks: Tensor) -> Tensor:
-    """Which tokens begin a sequence, given each one's row and the `breaks` between neighbours."""
-    starts = torch.ones_like(row, dtype=torch.bool)
-    starts[1:] = breaks | (row[1:] != row[:-1])
-    return starts
+def _starts(values: Tensor, real: Tensor, breaks: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Which tokens begin a sequence: a row's first, and any that `breaks` with the one before."""
+    columns = torch.arange(real.shape[1], device=real.device)
+    latest = torch.where(real, columns, -1).cummax(1).values
+    previous = functional.pad(latest, (1, 0), value=-1)[:, :-1]
+    return real & ((previous < 0) | breaks(values, values.gather(1, previous.clamp(min=0))))
 
 
-def _offsets(starts: Tensor) -> Tensor:
-    return torch.nn.functional.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts)).int()
+def _offsets(starts: Tensor, real: Tensor) -> Tensor:
+    tokens_before = functional.pad(real.flatten().cumsum(0), (1, 0))
+    return tokens_before[functional.pad(starts.flatten(), (0, 1), value=True)].int()

@@ -10,3 +10,9 @@ def client(request, daemon, use):
     if request.param == "local":
         run_locally()
     return connected
+
+
+@pytest.fixture
+def local():
+    """Runs a test's stateless calls in this process."""
+    run_locally()

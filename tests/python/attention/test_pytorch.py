@@ -296,14 +296,3 @@ def test_two_ddp_workers_train_as_one_does_on_both_halves(client, daemon, daemon
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first, ddp_worker.train(ddp_worker.Block(), slice(None)))
     assert all(weights.any() for weights in first)
-
-
-@pytest.mark.parametrize("transform", ["jvp", "vmap"])
-def test_the_transforms_of_torch_func_are_refused(client, transform):
-    x = torch.randn(1, 5, 1, 8)
-
-    def attend(y):
-        return attnd.flash_attn_func(y, y, y)
-
-    with pytest.raises(attnd.Unsupported, match=r"torch\.func"):
-        torch.vmap(attend)(x[None]) if transform == "vmap" else torch.func.jvp(attend, (x,), (x,))
