@@ -65,7 +65,9 @@ def is_bool(value: object) -> bool:
     """Whether it is a bool of Python, NumPy or PyTorch. Each would pass for the number 0 or 1."""
     if isinstance(value, Tensor):
         return value.dtype == torch.bool
-    return isinstance(value, bool) or (hasattr(value, "dtype") and value.dtype == "bool")
+    if isinstance(value, (int, float)):
+        return isinstance(value, bool)
+    return hasattr(value, "dtype") and value.dtype == "bool"
 
 
 def flag(name: str, value: Any) -> bool:

@@ -108,7 +108,8 @@ class Call(NamedTuple):
             slopes = _floating("alibi_slopes", slopes, 2).float()
         if sinks is not None:
             sinks = _floating("sinks", sinks, 1)
-        return self._replace(mask=mask, bias=bias, slopes=slopes, sinks=sinks)
+        q, k, v, _, _, _, _, cu_q, cu_k, seed, options = self
+        return Call(q, k, v, mask, bias, slopes, sinks, cu_q, cu_k, seed, options)
 
     def head_axis(self) -> int:
         return 1 if self.cu_q is not None or self.options.axes == HEADS_FIRST else 2

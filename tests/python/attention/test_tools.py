@@ -116,9 +116,6 @@ TRACERS = {
 }
 
 
-@pytest.mark.filterwarnings(
-    "ignore:.*torch.jit.trace.* is deprecated", "error::torch.jit.TracerWarning"
-)
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize(
     "function",
