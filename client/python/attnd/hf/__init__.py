@@ -33,22 +33,20 @@ from . import _versions  # noqa: F401
 
 # isort: split
 
-import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention
 from ._cache import Cache
 from ._generate import generate
 from ._intercept import patch_pretrained_model
-from ._mask import describe_mask, patch_mask_helper
+from ._mask_function import describe_mask, patch_mask_helper
 from ._model import IMPLEMENTATION
 from ._packed import pack
 
 __all__ = ["Cache", "generate", "pack"]
 
-# Both branch on the values of masks, so tracing them would only break the graph more often.
-AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(attention))
+AttentionInterface.register(IMPLEMENTATION, attention)
 # Without a mask function of the same name, transformers drops the padding mask silently.
-AttentionMaskInterface.register(IMPLEMENTATION, torch.compiler.disable(describe_mask))
+AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
 patch_mask_helper()
 patch_pretrained_model()

@@ -1,28 +1,30 @@
 """The attention function: one layer of a step with attnd's cache, and a stateless call without."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+from torch.compiler import is_dynamo_compiling
+from transformers.masking_utils import causal_mask_function
 
 import attnd
 
 from ._forward_pass import CachedStates, Keys, Values
 from ._mask import (
+    CAUSAL,
     FULL,
     OUTPUT_AT_PADDING,
-    Mask,
-    MaskPattern,
     ScoreOptions,
-    check_no_right_padding,
+    check_no_attention_weights,
     read_score_options,
-    with_mask,
 )
+from ._mask_function import MaskSpec, spec_of
 from ._model import PACKING_ARGUMENTS
 from ._packed import find_samples
+from ._stateless import attend, attend_traced
+from ._tracing import is_traced
+from ._versions import MASKS_HAVE_SPARE_KEYS
 
 
 def attention(
@@ -30,44 +32,97 @@ def attention(
     query: torch.Tensor,  # [batch, heads, new columns, dim]
     key: torch.Tensor,  # [batch, kv heads, columns, dim]
     value: torch.Tensor,  # [batch, kv heads, columns, value dim]
-    attention_mask: torch.Tensor | None,
+    attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:  # [batch, new columns, heads, value dim], and no weights
+    if isinstance(key, CachedStates) or isinstance(value, CachedStates):
+        cached = _attend_cached_untraced if is_dynamo_compiling() else _attend_cached
+        return cached(module, query, key, value, attention_mask, dropout, scaling, options), None
+
+    given = spec_of(attention_mask)
+    spec, scores = _read_arguments(module, query, key, attention_mask, scaling, options)
+    dropout = dropout if module.training else 0.0
+    # Under autocast, rotary embeddings leave queries and keys wider than the values.
+    if query.dtype != value.dtype or key.dtype != value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    if spec.window != FULL or spec.padding is not None:  # a mask that hides nothing fits any shape
+        _check_fits(spec, query, key)
+
+    if spec.traced or is_dynamo_compiling():
+        out = attend_traced(query, key, value, spec, scores, dropout, options)
+    else:
+        if not (pattern := spec.pattern).checked:
+            if (samples := find_samples(pattern, options)) is not None:
+                spec.pattern = pattern = replace(pattern, samples=samples)
+            pattern.checked = True
+        out = attend(query, key, value, pattern, scores, dropout)
+    if given is None and attention_mask is not None and getattr(module, "is_causal", False):
+        out = _fill_padding(out, attention_mask)
+    return out, None
+
+
+def _attend_cached(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float,
+    scaling: float | None,
+    options: dict[str, Any],
+) -> torch.Tensor:
     arguments = attention_mask, scaling, options
     if type(key) is Keys and type(value) is Values and not dropout:
         out = key.forward_pass.decode_as_before(query, key, value, arguments)
         if out is not None:
-            return out, None
-
-    check_options(options)
-    dropout = dropout if module.training else 0.0
-    if isinstance(attention_mask, Mask):
-        mask, scores = attention_mask, read_score_options(scaling, None, options)
-    else:
-        causal = attention_mask is None and _is_causal(module, options)
-        mask = _plain_mask(query, key, causal)
-        scores = read_score_options(scaling, attention_mask, options)
-        if not causal:
-            # Positions repeat in a draft tree and in an image's grid, where they mark no sample.
-            options.pop("position_ids", None)
-
-    if isinstance(key, CachedStates) and isinstance(value, CachedStates):
-        check_cacheable(dropout, options)
-        decisive = arguments if attention_mask is mask else None  # else the module has a say
-        return key.forward_pass.attend(query, key, value, mask.pattern, scores, decisive), None
-    if isinstance(key, CachedStates) or isinstance(value, CachedStates):
+            return out
+    if not isinstance(key, CachedStates) or not isinstance(value, CachedStates):
         raise attnd.Unsupported("the model pairs cached keys or values with others")
-    if not (pattern := mask.pattern).checked:
-        check_no_right_padding(pattern.real[:, : pattern.query_columns.start])
-        samples = find_samples(pattern, options)
-        mask.pattern = replace(pattern, samples=samples, checked=True)
-    out = _attend_stateless(query, key, value, mask.pattern, scores, dropout)
-    custom_mask = None if attention_mask is mask else attention_mask
-    if custom_mask is not None and getattr(module, "is_causal", False):
-        out = _fill_padding(out, custom_mask)
-    return out, None
+    spec, scores = _read_arguments(module, query, key, attention_mask, scaling, options)
+    check_cacheable(dropout if module.training else 0.0, options)
+    decisive = arguments if spec_of(attention_mask) else None  # else the module has a say
+    return key.forward_pass.attend(query, key, value, spec.pattern, scores, decisive)
+
+
+_attend_cached_untraced = torch.compiler.disable(_attend_cached)
+
+
+def _read_arguments(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    attention_mask: Any,
+    scaling: float | None,
+    options: dict[str, Any],
+) -> tuple[MaskSpec, ScoreOptions]:
+    check_options(options)
+    if (spec := spec_of(attention_mask)) is not None:
+        return spec, read_score_options(scaling, None, options)
+
+    # The layer has no mask, as in a vision encoder, or a custom one.
+    causal = attention_mask is None and _is_causal(module, options)
+    if not causal:
+        # Positions repeat in a draft tree and in an image's grid, where they mark no sample.
+        options.pop("position_ids", None)
+    new, columns = query.shape[2], key.shape[2]
+    spec = MaskSpec(
+        shape=(query.shape[0], 1, new, columns),
+        device=query.device,
+        function=causal_mask_function if causal else _sees_all,
+        window=CAUSAL if causal else FULL,
+        first_query=max(columns - new, 0) if causal else 0,
+        may_be_packed=causal and new == columns,
+        traced=is_traced(query.device),
+    )
+    if MASKS_HAVE_SPARE_KEYS and attention_mask is not None and attention_mask.ndim == 4:
+        attention_mask = attention_mask[..., :columns]
+    return spec, read_score_options(scaling, attention_mask, options)
+
+
+def _sees_all(_row: Any, _head: Any, query: Any, _key: Any) -> Any:
+    return query >= 0
 
 
 def _fill_padding(out: torch.Tensor, custom_mask: torch.Tensor) -> torch.Tensor:
@@ -79,56 +134,13 @@ def _fill_padding(out: torch.Tensor, custom_mask: torch.Tensor) -> torch.Tensor:
     return out.masked_fill(padding.transpose(1, 2)[..., None], OUTPUT_AT_PADDING)
 
 
-def _attend_stateless(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    pattern: MaskPattern,
-    scores: ScoreOptions,
-    dropout: float,
-) -> torch.Tensor:
-    # Under autocast, rotary embeddings leave queries and keys wider than the values.
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    window = pattern.window
-    dense = window is not None and not pattern.keys.padded and pattern.samples is None
-    if window != FULL or not dense:  # a mask that hides nothing fits any shape
-        _check_fits(pattern, query, key)
-
-    # A mask or a bias is indexed by column, so with either the batch keeps its padding.
-    needs_tensor_mask = window is None or scores["mask"] is not None or scores["bias"] is not None
-    if needs_tensor_mask and not dense:
-        window, scores = FULL, with_mask(scores, pattern.visible)
-    assert window is not None
-    if dense or needs_tensor_mask:
-        q, k, v = (states.transpose(1, 2) for states in (query, key, value))
-        out = attnd.attention(q, k, v, window_size=window, dropout_p=dropout, **scores)
-        return (
-            out
-            if dense or pattern.fully_masked is None
-            else out.masked_fill(pattern.fully_masked, OUTPUT_AT_PADDING)
-        )
-
-    queries, keys = pattern.queries, pattern.keys
-    out = attnd.attention(
-        queries.unpad(query),
-        keys.unpad(key),
-        keys.unpad(value),
-        cu_seqlens_q=queries.offsets,
-        cu_seqlens_k=keys.offsets,
-        window_size=window,
-        dropout_p=dropout,
-        **scores,
-    )
-    return queries.pad(out)
-
-
-def _check_fits(pattern: MaskPattern, query: torch.Tensor, key: torch.Tensor) -> None:
-    described = len(pattern.real), len(pattern.query_columns), len(pattern.key_columns)
-    given = len(query), query.shape[2], key.shape[2]
-    if described != given:
+def _check_fits(spec: MaskSpec, query: torch.Tensor, key: torch.Tensor) -> None:
+    rows, _, queries, _ = query.shape
+    if spec.shape != (rows, 1, queries, key.shape[2]):
+        described = spec.shape[0], *spec.shape[2:]
         raise attnd.InvalidArgument(
             f"the attention mask is for (rows, queries, keys) of {described}, and the layer has "
-            f"{given}"
+            f"{(rows, queries, key.shape[2])}"
         )
 
 
@@ -140,19 +152,6 @@ def _is_causal(module: torch.nn.Module, options: dict[str, Any]) -> bool:
     return bool(getattr(module, "is_causal", False) if causal is None else causal)
 
 
-def _plain_mask(query: torch.Tensor, key: torch.Tensor, causal: bool) -> Mask:
-    """For a layer that has no mask, as in a vision encoder, or a custom one."""
-    new, columns = query.shape[2], key.shape[2]
-    past = max(columns - new, 0) if causal else 0
-    pattern = MaskPattern(
-        real=query.new_ones(len(query), columns, dtype=torch.bool),
-        query_columns=range(past, past + new),
-        key_columns=range(columns),
-        mask_function=causal_mask_function if causal else bidirectional_mask_function,
-    )
-    return Mask.of(pattern)
-
-
 # ---- Unsupported options ----
 
 # Arguments of an attention function that would change its result. Models also pass along whatever
@@ -161,19 +160,16 @@ UNSUPPORTED_OPTIONS = {
     "sinks": "a sink logit for each token",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
+    "head_mask": "masking whole heads",
 }
 
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Refuses the options of the attention function that attnd does not support."""
-    for name, value in options.items():
-        if name in UNSUPPORTED_OPTIONS and value is not None:
-            raise attnd.Unsupported(f"attnd does not support {UNSUPPORTED_OPTIONS[name]} ({name})")
-    if options.get("output_attentions") or _records_attentions():
-        raise attnd.Unsupported(
-            "output_attentions needs the attention weights, which attnd never forms; "
-            'use attn_implementation="eager"'
-        )
+    for name, feature in UNSUPPORTED_OPTIONS.items():
+        if options.get(name) is not None:
+            raise attnd.Unsupported(f"attnd does not support {feature} ({name})")
+    check_no_attention_weights(options)
 
 
 def check_cacheable(dropout: float, options: Mapping[str, Any]) -> None:
@@ -185,14 +181,3 @@ def check_cacheable(dropout: float, options: Mapping[str, Any]) -> None:
     for name in PACKING_ARGUMENTS:
         if options.get(name) is not None:
             raise attnd.Unsupported(f"attnd.hf.Cache does not support packed samples ({name})")
-
-
-def _records_attentions() -> bool:
-    """Some models, such as GPT-2, do not pass output_attentions on, and record weights by a hook.
-
-    Only a private name of transformers shows that. If it is removed, such a model returns no
-    weights instead of raising.
-    """
-    capturing = sys.modules.get("transformers.utils.output_capturing")
-    collector = getattr(capturing, "_active_collector", None)
-    return collector is not None and "attentions" in (collector.get() or ())

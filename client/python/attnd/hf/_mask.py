@@ -1,28 +1,21 @@
-"""From transformers' attention masks to attnd's offsets, window, mask and bias.
+"""Which keys each query sees: as padding and a window where those suffice, else as a tensor.
 
-attnd's mask function builds no tensor. It returns a placeholder that carries a MaskPattern, which
-says which keys each query sees: as padding and a window where those suffice, else as a tensor.
+All of this reads the values of masks, so a pass that is being traced has its own way (_traced).
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from transformers import masking_utils
 
 import attnd
-
-from ._model import IMPLEMENTATION
-from ._placeholder import Placeholder
 
 # ---- Padding ----
 
@@ -97,6 +90,43 @@ CAUSAL: Window = (-1, 0)
 FULL: Window = (-1, -1)
 
 _BLOCK_ELEMENTS = 1 << 22  # of a mask compared at a time, so that memory stays linear
+_BY_CACHE_POSITION = "q_length" not in inspect.signature(masking_utils.sdpa_mask).parameters
+
+
+class ColumnMask(NamedTuple):
+    """A mask over a batch that keeps its padding."""
+
+    window: Window
+    keys: int  # how many to read, which leaves out a static cache's empty slots
+    visible: torch.Tensor | None  # bool, and broadcasts to [batch, 1, queries, keys]
+    has_padding_queries: bool  # which may see no key
+
+
+def evaluate(
+    function: Callable[..., Any],
+    needs_vmap: bool,
+    shape: tuple[int, int, int],
+    first_query: int | torch.Tensor,
+    first_key: int,
+    device: torch.device,
+) -> torch.Tensor:
+    """A mask function as a bool [rows, 1, queries, keys]."""
+    rows, queries, keys = shape
+    seen = masking_utils.sdpa_mask(
+        batch_size=rows,
+        **(
+            {"cache_position": torch.arange(queries, device=device) + first_query}
+            if _BY_CACHE_POSITION
+            else {"q_length": queries, "q_offset": first_query, "device": device}
+        ),
+        kv_length=keys,
+        kv_offset=first_key,
+        mask_function=function,
+        allow_is_causal_skip=False,
+        use_vmap=needs_vmap,
+    )
+    assert seen is not None
+    return seen
 
 
 @dataclass(eq=False)
@@ -111,8 +141,10 @@ class MaskPattern:
     key_columns: range
     mask_function: Callable[..., Any]  # (row, head, query column, key column) -> bool
     needs_vmap: bool = False
+    stated_window: Window | None = None  # if transformers says that the function is just that
     size_hint: int | None = None  # of the sliding window, if the function has one
     positions: torch.Tensor | None = None  # the position_ids that the mask was made for
+    splits: bool = False  # a sample begins wherever they do not rise by 1
     # In a packed batch, the sample that each column belongs to, counted across rows; -1 at padding.
     samples: torch.Tensor | None = None
     checked: bool = False  # it has been checked against the rest of the pass
@@ -135,16 +167,34 @@ class MaskPattern:
     @cached_property
     def window(self) -> Window | None:
         """The window over each sequence's real tokens that equals the mask, if there is one."""
-        if self.mask_function is masking_utils.causal_mask_function:
-            return CAUSAL
-        if self.mask_function is masking_utils.bidirectional_mask_function:
-            return FULL
+        window = self.column_window
+        return None if window is None or self._padding_shifts_window(window) else window
+
+    @cached_property
+    def column_window(self) -> Window | None:
+        """The same over columns, where padding counts towards a window's size."""
+        if self.stated_window:
+            return self.stated_window
         # The mask function is nested closures that any model may add to. Neither its arguments nor
         # the layer's `sliding_window` describe it fully, so candidate windows are tested on it.
         size = self.size_hint
         guesses = [(size - 1, 0), CAUSAL, (size, size), FULL] if size else [CAUSAL, FULL]
-        window = next(filter(self._equals_window, guesses), None)
-        return None if window is None or self._padding_shifts_window(window) else window
+        return next(filter(self._equals_window, guesses), None)
+
+    @cached_property
+    def by_column(self) -> ColumnMask:
+        """The pattern for a call that keeps the padding."""
+        window, keys = self.column_window, len(self.key_columns)
+        if window is None or self.samples is not None:
+            window, visible = FULL, self.visible
+        else:
+            if window != FULL:  # attnd aligns the last query and the last key
+                keys = min(keys, self.query_columns.stop - self.key_columns.start)
+            real = self.real_keys[:, :keys]
+            visible = None if real.all() else real[:, None, None]
+        fills = visible is not None and not self._pads_only_keys(self.column_window)
+        fills = fills and not _select(self.real, self.query_columns).all()
+        return ColumnMask(window, keys, visible, fills)
 
     @cached_property
     def visible(self) -> torch.Tensor | None:
@@ -157,20 +207,13 @@ class MaskPattern:
             return visible
         same_sample = self._same_sample(self.query_columns, self.key_columns)
         real_queries = _select(self.real, self.query_columns)[:, None, :, None]
-        if self.window is None and (visible & real_queries & ~same_sample).any():
+        unaware = self.column_window is None and not self.splits
+        if unaware and (visible & real_queries & ~same_sample).any():
             raise attnd.Unsupported(
                 "the model laid out its chunks or mask overlay for whole rows, unaware that they "
                 "are packed; pass the batch through attnd.hf.pack"
             )
         return visible & same_sample
-
-    @cached_property
-    def fully_masked(self) -> torch.Tensor | None:
-        """The padding queries that see no key, as a bool [batch, queries, 1, 1], or None."""
-        if self.visible is None or self._pads_only_keys(self.window):
-            return None
-        fully_masked = ~self.visible.any(3).transpose(1, 2)[..., None]
-        return fully_masked if fully_masked.any() else None
 
     def stays_within(self, window: int) -> bool:
         """Whether each query sees no further back than `window` tokens, itself included."""
@@ -240,7 +283,7 @@ class MaskPattern:
 
     def _padding_shifts_window(self, window: Window) -> bool:
         """Whether padding inside a sequence makes a window in tokens differ from one in columns."""
-        if window[0] < 0:
+        if window[0] < 0 or self.real_keys.all():
             return False
         real = self._real_keys_so_far
         columns = real.nonzero()[:, 1]
@@ -264,19 +307,10 @@ class MaskPattern:
         return query_samples[:, None, :, None] == key_samples[:, None, None]
 
     def evaluate(self, queries: range, keys: range) -> torch.Tensor:  # [batch, 1, queries, keys]
-        seen = masking_utils.sdpa_mask(
-            batch_size=len(self.real),
-            q_length=len(queries),
-            kv_length=len(keys),
-            q_offset=queries.start,
-            kv_offset=keys.start,
-            mask_function=self.mask_function,
-            allow_is_causal_skip=False,
-            use_vmap=self.needs_vmap,
-            device=self.real.device,
+        shape = len(self.real), len(queries), len(keys)
+        return evaluate(
+            self.mask_function, self.needs_vmap, shape, queries.start, keys.start, self.real.device
         )
-        assert seen is not None
-        return seen
 
     def _arange(self, columns: range) -> torch.Tensor:
         return torch.arange(columns.start, columns.stop, device=self.real.device)
@@ -284,114 +318,6 @@ class MaskPattern:
 
 def _select(rows: torch.Tensor, columns: range) -> torch.Tensor:
     return rows[:, columns.start : columns.stop]
-
-
-# ---- The mask function ----
-
-
-class Mask(Placeholder):
-    """Carries a MaskPattern to the attention function. Models pass a 4-D mask on unchanged."""
-
-    refusal = (
-        "this model computes with its attention mask ({operator}), so it has a bias or an "
-        'attention of its own and cannot use attn_implementation="attnd"'
-    )
-    pattern: MaskPattern
-
-    @classmethod
-    def of(cls, pattern: MaskPattern) -> Mask:
-        shape = len(pattern.real), 1, len(pattern.query_columns), len(pattern.key_columns)
-        mask = cls.shaped(shape, torch.bool, pattern.real.device)
-        mask.pattern = pattern
-        return mask
-
-    def detach(self) -> Mask:
-        """Reentrant gradient checkpointing detaches every argument of a layer."""
-        return self
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        """Allows `mask[:, :, -n:, :]`: Gemma 4 runs its last layers on the last tokens only."""
-        match index:
-            case (rows, heads, slice(stop=None, step=None) as tail, keys) if (
-                rows == heads == keys == slice(None)
-            ):
-                columns = self.pattern.query_columns[tail]
-                return Mask.of(replace(self.pattern, query_columns=columns))
-        return super().__getitem__(index)
-
-
-def describe_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | torch.Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: torch.Tensor | None = None,
-    local_size: int | None = None,
-    config: object = None,
-    use_vmap: bool = False,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> Mask:
-    """The mask function, with the arguments that transformers gives every one of them."""
-    real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if real is None:
-        real = torch.ones(batch_size, kv_offset + kv_length, dtype=torch.bool, device=device)
-    elif real.ndim != 2:
-        raise attnd.Unsupported(f"attnd takes a 2-D attention_mask, and this is {real.ndim}-D")
-
-    pattern = MaskPattern(
-        real=real.expand(batch_size, -1),
-        query_columns=range(q_offset, q_offset + q_length),
-        key_columns=range(kv_offset, kv_offset + kv_length),
-        mask_function=mask_function,
-        needs_vmap=use_vmap,
-        size_hint=local_size or getattr(config, "sliding_window", None),
-        positions=_take_positions(),
-    )
-    return Mask.of(pattern)
-
-
-_HELPER = "_preprocess_mask_arguments"
-
-_positions: ContextVar[torch.Tensor | None] = ContextVar("attnd_positions", default=None)
-
-
-def patch_mask_helper() -> None:
-    """Exposes the two signs of a packed batch that a registered mask function never gets.
-
-    transformers casts the mask to bool first, so segment ids `1,1,2,2` would train as one sample.
-    It also drops `position_ids` if there is a mask or a cache, and some models do not pass them to
-    the attention function. The last place that has both is a private helper, which all of its mask
-    builders call. Nothing changes for a model on another attention.
-    """
-    helper = getattr(masking_utils, _HELPER, None)
-    names = tuple(inspect.signature(helper).parameters) if helper else ()
-    if helper is None or not {"config", "attention_mask", "position_ids"}.issubset(names):
-        warnings.warn(
-            "with this version of transformers, attnd may not notice that a batch is packed; "
-            "pass packed batches through attnd.hf.pack",
-            stacklevel=2,
-        )
-        return
-
-    @functools.wraps(helper)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False), **kwargs)
-        if given["config"]._attn_implementation == IMPLEMENTATION:
-            check_no_segment_ids(given.get("attention_mask"))
-            _positions.set(given.get("position_ids"))
-        return helper(*args, **kwargs)
-
-    setattr(masking_utils, _HELPER, watched)
-
-
-def _take_positions() -> torch.Tensor | None:
-    """The `position_ids` of the mask that is being made."""
-    positions = _positions.get()
-    _positions.set(None)
-    return positions
 
 
 # ---- Custom masks, and the other score options ----
@@ -440,3 +366,11 @@ def with_mask(scores: ScoreOptions, visible: torch.Tensor | None) -> ScoreOption
     if visible is None:
         return scores
     return {**scores, "mask": visible if scores["mask"] is None else visible & scores["mask"]}
+
+
+def check_no_attention_weights(options: Mapping[str, Any]) -> None:
+    if options.get("output_attentions"):
+        raise attnd.Unsupported(
+            "output_attentions needs the attention weights, which attnd never forms; "
+            'use attn_implementation="eager"'
+        )

@@ -32,6 +32,7 @@ _LAYER_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activa
 # One that is missing here only keeps such models from sharing.
 _IGNORED_ATTRIBUTES = {
     *vars(torch.nn.Module()).keys() - {"_parameters", "_buffers"},
+    "_attnd_handle",
     "_attnd_is_tower",
     "_attnd_verdicts",
     "_cache",

@@ -262,8 +262,12 @@ def find_samples(pattern: MaskPattern, options: Mapping[str, Any]) -> torch.Tens
         offsets = explicit_offsets(real, options)
     elif isinstance(positions, torch.Tensor) and _query_positions_restart(positions, pattern):
         offsets = _restart_offsets(real, positions)
+    elif pattern.splits and jumps(positions):
+        offsets = cu_seqlens_from_mask(real)
     else:
         return None
+    if pattern.splits and not marked:
+        return number_samples(real, positions, True, {})
 
     rows = cu_seqlens_from_mask(real)
     if not torch.isin(rows, offsets).all():
@@ -277,6 +281,34 @@ def find_samples(pattern: MaskPattern, options: Mapping[str, Any]) -> torch.Tens
         return None
     samples = torch.repeat_interleave(offsets.long().diff())
     return torch.full_like(real, -1, dtype=torch.int64).masked_scatter_(real, samples)
+
+
+def number_samples(
+    real: torch.Tensor, positions: Any, splits: bool, options: Mapping[str, Any]
+) -> torch.Tensor:
+    """Each column's sample, counted across rows, without a check or a read of any value.
+
+    Padding takes the number of a token beside it.
+    """
+    if (offsets := options.get("cu_seq_lens_q")) is not None:
+        before = real.flatten().cumsum(0).view(real.shape) - real.long()
+        return torch.searchsorted(offsets[1:].to(before), before, right=True)
+    ids = options.get("seq_idx")
+    marks = (positions if ids is None else ids).expand_as(real)
+    columns = torch.arange(real.shape[1], device=real.device)
+    # The mark of the last token before each column.
+    last = marks.gather(1, torch.where(real, columns, 0).cummax(1).values)[:, :-1]
+    if ids is not None:
+        starts = marks[:, 1:] != last
+    else:
+        starts = marks[:, 1:] != last + 1 if splits else marks[:, 1:] <= last
+    starts = starts & real[:, 1:]
+    starts = torch.nn.functional.pad(starts, (1, 0), value=True)
+    return starts.flatten().cumsum(0).view(real.shape) - 1
+
+
+def jumps(positions: Any) -> bool:
+    return positions.shape[-1] > 1 and bool((positions.diff() > 1).any())
 
 
 def explicit_offsets(real: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
@@ -343,9 +375,9 @@ def _restart_offsets(real: torch.Tensor, positions: torch.Tensor) -> torch.Tenso
 
 def first_jump(positions: torch.Tensor, offsets: torch.Tensor) -> int | None:
     """The first of the packed tokens that is not one position after the last in its sample."""
-    jumps = (positions.diff() != 1).nonzero()[:, 0] + 1
-    jumps = jumps[~torch.isin(jumps, offsets)]
-    return int(jumps[0]) if len(jumps) else None
+    found = (positions.diff() != 1).nonzero()[:, 0] + 1
+    found = found[~torch.isin(found, offsets)]
+    return int(found[0]) if len(found) else None
 
 
 def _check_not_split(pattern: MaskPattern, offsets: torch.Tensor) -> None:
@@ -356,7 +388,8 @@ def _check_not_split(pattern: MaskPattern, offsets: torch.Tensor) -> None:
     if not real.all() or (jump := first_jump(positions.expand_as(real).flatten(), offsets)) is None:
         return
     row, column = divmod(jump, real.shape[1])
-    if not pattern.evaluate(range(column, column + 1), range(column - 1, column))[row]:
+    pair = range(column, column + 1), range(column - 1, column)
+    if pattern.splits or not pattern.evaluate(*pair)[row]:
         raise attnd.Unsupported(
             f"position_ids do not rise by 1 at column {column} of row {row}, so transformers' "
             "mask splits a sample there that the offsets keep whole"

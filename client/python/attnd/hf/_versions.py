@@ -63,3 +63,7 @@ def has_recurrent_state(model: Any) -> bool:
 
 def rope_parameters(config: Any) -> object:
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
+
+
+# Up to 4.57, a model that builds its own mask may give it a column more than there are keys.
+MASKS_HAVE_SPARE_KEYS = Version(transformers.__version__).major < 5
