@@ -13,7 +13,7 @@ from transformers import (
 
 import attnd
 import attnd.hf
-from attnd.hf import _mask, pack
+from attnd.hf import _mask, _mask_function, pack
 from tiny_models import (
     IGNORED,
     assert_close,
@@ -169,14 +169,16 @@ def test_a_compiled_model_keeps_the_samples_apart():
 
 def test_a_long_pack_costs_no_square_mask(monkeypatch):
     (model, eager), inputs = twins("mistral"), segmented(*["11111122"] * 16)
-    expected, sizes, evaluate = alone(eager, inputs), [], _mask.masking_utils.sdpa_mask
+    expected, sizes, evaluate = alone(eager, inputs), [], _mask.evaluate
+    # As for a mask with an overlay, whose window has to be found by trial.
+    monkeypatch.setattr(_mask_function, "_stated_window", lambda *_: None)
     model(**pack(inputs))  # the first pack is preceded by the probe's
 
-    def recording(**arguments):
-        sizes.append(arguments["q_length"] * arguments["kv_length"])
-        return evaluate(**arguments)
+    def recording(function, needs_vmap, shape, *rest):
+        sizes.append(shape[1] * shape[2])
+        return evaluate(function, needs_vmap, shape, *rest)
 
-    monkeypatch.setattr(_mask.masking_utils, "sdpa_mask", recording)
+    monkeypatch.setattr(_mask, "evaluate", recording)
     monkeypatch.setattr(_mask, "_BLOCK_ELEMENTS", 8 * 128)
     assert_same_gradients(gradients(model, pack(inputs)), expected)
     assert sizes == [8 * 8] * 16

@@ -4,9 +4,7 @@ import ast
 import copy
 import pickle
 import re
-import sys
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from transformers.masking_utils import create_causal_mask
 
 import attnd
 import attnd.hf
-from attnd.hf import _mask
+from attnd.hf import _mask_function
 from attnd.hf._attention import UNSUPPORTED_OPTIONS
 from attnd.hf._model import PACKING_ARGUMENTS
 from tiny_models import (
@@ -82,16 +80,22 @@ def test_output_attentions_is_refused(caching, family):
         model(**batch("xxx"), **caching(model), output_attentions=True)
 
 
-def test_private_names_of_transformers_may_go(monkeypatch):
+@pytest.mark.parametrize("change", ["removed", "other parameters", "unused"])
+def test_a_changed_mask_helper_refuses_only_models_on_attnd(monkeypatch, change):
     (model, eager), inputs = twins("llama"), batch("xxx")
-    monkeypatch.setitem(sys.modules, "transformers.utils.output_capturing", ModuleType("renamed"))
-    assert_close(model(**inputs).logits, eager(**inputs).logits)
-    with refused("output_attentions"):
-        model(**inputs, output_attentions=True)
-
-    monkeypatch.delattr(transformers.masking_utils, "_preprocess_mask_arguments")
-    with pytest.warns(UserWarning, match="may not notice that a batch is packed"):
-        _mask.patch_mask_helper()
+    expected, masking = eager(**inputs).logits, transformers.masking_utils
+    monkeypatch.setattr(_mask_function, "_helper_has_changed", False)
+    with monkeypatch.context() as release:
+        if change == "removed":
+            release.delattr(masking, "_preprocess_mask_arguments")
+        elif change == "unused":
+            release.setattr(masking, "create_causal_mask", lambda: None)
+        else:
+            release.setattr(masking, "_preprocess_mask_arguments", lambda config, inputs: None)
+        _mask_function.patch_mask_helper()
+    with refused("has changed masking_utils._preprocess_mask_arguments"):
+        model(**inputs)
+    assert_close(eager(**inputs).logits, expected, 0)
 
 
 def test_every_option_that_a_model_passes_is_known():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSeq2SeqLM, ViTConfig
 
-from attnd.hf import _mask
+from attnd.hf import _mask, _mask_function
 from tiny_models import (
     assert_close,
     assert_close_where_real,
@@ -108,13 +108,17 @@ def test_a_causal_layer_without_a_mask_stays_causal():
 def test_a_mask_is_examined_once_a_pass_and_in_blocks(monkeypatch):
     (model, eager), inputs = twins("mistral", num_hidden_layers=3), batch(*LEFT_PADDED)
     expected = eager(**inputs).logits
-    heights, evaluate = [], _mask.masking_utils.sdpa_mask
+    heights, evaluate = [], _mask.evaluate
 
-    def recording(**arguments):
-        heights.append(arguments["q_length"])
-        return evaluate(**arguments)
+    def recording(function, needs_vmap, shape, *rest):
+        heights.append(shape[1])
+        return evaluate(function, needs_vmap, shape, *rest)
 
-    monkeypatch.setattr(_mask.masking_utils, "sdpa_mask", recording)
+    monkeypatch.setattr(_mask, "evaluate", recording)
+    assert_close_where_real(model(**inputs).logits, expected, inputs)
+    assert heights == []  # transformers says that this one is a plain window
+
+    monkeypatch.setattr(_mask_function, "_stated_window", lambda *_: None)
     monkeypatch.setattr(_mask, "_BLOCK_ELEMENTS", 4 * inputs["input_ids"].numel())
     assert_close_where_real(model(**inputs).logits, expected, inputs)
     assert heights == [4, 4, 1]

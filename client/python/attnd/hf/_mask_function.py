@@ -75,12 +75,11 @@ class MaskSpec:
     def __getitem__(self, index: Any) -> MaskSpec:
         """Allows `mask[:, :, -n:, :]`: Gemma 4 runs its last layers on the last tokens only."""
         rows, _, queries, keys = self.shape
-        slices = index if isinstance(index, tuple) and len(index) == 4 else (None,)
-        if not all(isinstance(s, slice) and s.stop is None and s.step is None for s in slices) or (
-            any(slices[axis].start is not None for axis in (0, 1, 3))
-        ):
+        whole = slice(None)
+        tail = index[2] if isinstance(index, tuple) and len(index) == 4 else None
+        if not isinstance(tail, slice) or index != (whole, whole, slice(tail.start, None), whole):
             raise attnd.Unsupported(Mask.refusal.format(operator="indexing"))
-        start = slices[2].start or 0
+        start = tail.start or 0
         kept = min(-start, queries) if start < 0 else max(queries - start, 0)
         first = self.first_query + queries - kept
         return replace(self, shape=(rows, 1, kept, keys), first_query=first)
@@ -161,17 +160,12 @@ def describe_mask(
             real = torch.nn.functional.pad(real, (0, empty_slots))
         real = real if real.shape[0] == batch_size else real.expand(batch_size, -1)
 
-    # transformers lets sdpa skip a mask only if nothing has been laid over its window or chunks.
-    window = None
-    if mask_function is masking_utils.causal_mask_function:
-        window = CAUSAL
-    elif mask_function is _BIDIRECTIONAL:
-        window = FULL
-    elif local_size and allow_is_bidirectional_skip:
-        window = local_size, local_size
-    elif local_size and allow_is_causal_skip and not _has_chunks(config):
-        window = local_size - 1, 0
-
+    window = _stated_window(
+        mask_function,
+        local_size,
+        allow_is_causal_skip and not _has_chunks(config),
+        allow_is_bidirectional_skip,
+    )
     positions, splits = current_pass.mask_positions
     if positions is not None:
         current_pass.mask_positions = None, False
@@ -195,6 +189,19 @@ def describe_mask(
     if real is not None:
         check_no_right_padding(real[:, : int(q_offset)])
     return Mask.of(spec)
+
+
+def _stated_window(
+    function: object, size: int | None, causal_skip: bool, bidirectional_skip: bool
+) -> Window | None:
+    """transformers lets sdpa skip a mask only if nothing has been laid over its window."""
+    if function is masking_utils.causal_mask_function:
+        return CAUSAL
+    if function is _BIDIRECTIONAL:
+        return FULL
+    if size and bidirectional_skip:
+        return size, size
+    return (size - 1, 0) if size and causal_skip else None
 
 
 def _has_chunks(config: object) -> bool:

@@ -84,7 +84,7 @@ def attend_traced(
             dropout_p=dropout,
             **scores,
         )
-        return out.unflatten(0, (rows, queries))
+        return out.reshape(rows, queries, *out.shape[1:])
 
     parts = [] if real is None else [real[:, None, None]]
     if samples is not None:

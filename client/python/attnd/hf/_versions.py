@@ -66,4 +66,4 @@ def rope_parameters(config: Any) -> object:
 
 
 # Up to 4.57, a model that builds its own mask may give it a column more than there are keys.
-MASKS_HAVE_SPARE_KEYS = Version(transformers.__version__).major < 5
+MASKS_HAVE_SPARE_KEYS = _RELEASE < (5,)
