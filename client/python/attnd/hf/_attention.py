@@ -24,7 +24,7 @@ from ._model import PACKING_ARGUMENTS
 from ._packed import find_samples
 from ._stateless import attend, attend_traced
 from ._tracing import is_traced
-from ._versions import MASKS_HAVE_SPARE_KEYS
+from ._versions import MASKS_HAVE_SPARE_KEYS, unstated_scale
 
 
 def attention(
@@ -82,7 +82,8 @@ def _attend_cached(
         raise attnd.Unsupported("the model pairs cached keys or values with others")
     spec, scores = _read_arguments(module, query, key, attention_mask, scaling, options)
     check_cacheable(dropout if module.training else 0.0, options)
-    decisive = arguments if spec_of(attention_mask) else None  # else the module has a say
+    decided = spec_of(attention_mask) and scores["softmax_scale"] == scaling  # not by the module
+    decisive = arguments if decided else None
     return key.forward_pass.attend(query, key, value, spec.pattern, scores, decisive)
 
 
@@ -98,6 +99,8 @@ def _read_arguments(
     options: dict[str, Any],
 ) -> tuple[MaskSpec, ScoreOptions]:
     check_options(options)
+    if scaling is None:
+        scaling = unstated_scale(module, query.shape[3])
     if (spec := spec_of(attention_mask)) is not None:
         return spec, read_score_options(scaling, None, options)
 

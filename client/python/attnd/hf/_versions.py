@@ -67,3 +67,11 @@ def rope_parameters(config: Any) -> object:
 
 # Up to 4.57, a model that builds its own mask may give it a column more than there are keys.
 MASKS_HAVE_SPARE_KEYS = _RELEASE < (5,)
+
+
+def unstated_scale(layer: Any, dim: int) -> float | None:
+    """Older releases of GPT-2 keep these two settings from every attention but eager."""
+    if not hasattr(layer, "scale_attn_by_inverse_layer_idx"):
+        return None
+    depth = layer.layer_idx + 1 if layer.scale_attn_by_inverse_layer_idx else 1
+    return float((dim**-0.5 if layer.scale_attn_weights else 1.0) / depth)
