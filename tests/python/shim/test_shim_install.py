@@ -6,6 +6,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -83,6 +84,13 @@ def test_a_real_one_is_shadowed_only_on_request(real_flash_attn, imported):
     assert importlib.import_module("flash_attn").__version__ == "real"
     attnd.shim.install(replace=True)
     assert importlib.import_module("flash_attn").flash_attn_func is attnd.flash_attn_func
+
+
+def test_a_transformers_that_was_imported_earlier_learns_of_it(monkeypatch):
+    utils = types.SimpleNamespace(PACKAGE_DISTRIBUTION_MAPPING={})
+    monkeypatch.setitem(sys.modules, "transformers.utils.import_utils", utils)
+    attnd.shim.install()
+    assert set(utils.PACKAGE_DISTRIBUTION_MAPPING) == {"flash_attn", "flash_attn_interface"}
 
 
 def test_sdpa_alone():

@@ -48,6 +48,15 @@ def install(replace: bool) -> None:
         sys.path.append(_PACKAGES)
     if _MissingParts not in sys.meta_path:
         sys.meta_path.append(_MissingParts)
+    _tell_transformers()
+
+
+def _tell_transformers() -> None:
+    """It lists the distributions as it is imported. In 5.4, a later flash_attn is a KeyError."""
+    if utils := sys.modules.get("transformers.utils.import_utils"):
+        listed = vars(utils).get("PACKAGE_DISTRIBUTION_MAPPING", {})
+        listed.setdefault("flash_attn", ["flash_attn"])
+        listed.setdefault("flash_attn_interface", ["flash_attn_3"])
 
 
 def uninstall() -> None:

@@ -10,7 +10,7 @@ from attnd._attention import attend, check_offsets, seed_for
 from attnd._call import Call, Options
 from attnd._errors import InvalidArgument, Unsupported
 from attnd._flash import unstack
-from attnd._operators import _backward_op
+from attnd._operators import backward_op
 
 
 def refuse(**arguments: object) -> None:
@@ -134,7 +134,7 @@ def backward(
     row_max, wide_out = lse.mT[..., None].float(), out.float()
     empty = row_max.isinf()
     saved = torch.cat([row_max.masked_fill(empty, 0), ~empty, wide_out * (1 - dropout_p)], -1)
-    results = _backward_op(dout, None, saved, [False, False], *call.flatten())
+    results = backward_op(dout, None, saved, [False, False], *call.flatten())
     dq, dk, dv = map(store, ("dq", "dk", "dv"), gradients, results[:3])
     return dq, dk, dv, (dout * wide_out).sum(-1).mT
 

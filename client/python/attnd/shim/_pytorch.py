@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.nn.functional import linear, pad
 
 from attnd._attention import attention
@@ -61,6 +62,7 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bo
         _PLAIN.issuperset((type(query), type(key), type(value), type(mask)))
         and torch._C._get_flash_sdp_enabled()
         and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
         and why_unsupported(query, key, value) is None
     )
 
