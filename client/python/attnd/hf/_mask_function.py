@@ -263,8 +263,9 @@ def _watch(given: dict[str, Any]) -> dict[str, Any]:
     if current_pass.may_be_packed or not is_traced(positions.device):
         current_pass.mask_positions = positions, splits
     elif splits:
+        columns = torch.arange(positions.shape[1], device=positions.device)
         torch._assert_async(
-            (positions.diff() == 1).all(),
+            (positions - positions[:, :1] == columns).all(),
             "attnd: this model packs samples by position_ids of its own, and cannot be traced",
         )
     return given | {"position_ids": None} if splits else given

@@ -297,13 +297,10 @@ def number_samples(
     marks = (positions if ids is None else ids).expand_as(real)
     columns = torch.arange(real.shape[1], device=real.device)
     # The mark of the last token before each column.
-    last = marks.gather(1, torch.where(real, columns, 0).cummax(1).values)[:, :-1]
-    if ids is not None:
-        starts = marks[:, 1:] != last
-    else:
-        starts = marks[:, 1:] != last + 1 if splits else marks[:, 1:] <= last
-    starts = starts & real[:, 1:]
-    starts = torch.nn.functional.pad(starts, (1, 0), value=True)
+    last = marks.gather(1, torch.where(real, columns, 0).cummax(1).values.roll(1, 1))
+    by_positions = marks != last + 1 if splits else marks <= last
+    starts = by_positions if ids is None else marks != last
+    starts = (starts & real) | (columns == 0)
     return starts.flatten().cumsum(0).view(real.shape) - 1
 
 

@@ -131,8 +131,8 @@ def _has_terms(scores: ScoreOptions) -> bool:
 def _ends_at_last_key(spec: MaskSpec, queries: int, keys: int) -> bool:
     """attnd's windows align the last query with the last key. A static cache has more keys."""
     if isinstance(spec.first_query, Tensor):
-        return bool(queries == keys)
-    return bool(spec.first_query + queries == spec.first_key + keys)
+        return queries == keys
+    return spec.first_query + queries == spec.first_key + keys
 
 
 def _samples(

@@ -55,7 +55,7 @@ def run_traced(
         _mark_towers_now(model)
 
     tokens = tokens_of(inputs)
-    passed, pools, positions, labels = _check_batch(
+    zero, pools, positions, labels = _check_batch(
         getattr(model, _HANDLE, None) if may_be_packed else None,
         tokens.detach(),
         " ".join([name for name, value in inputs.items() if value is not None]),
@@ -63,8 +63,8 @@ def run_traced(
         inputs.get("is_causal"),
         *[tensors[name].detach() if name in tensors else None for name in _TENSORS],
     )
-    torch._assert_async(passed, "attnd: a CUDA graph was replayed with a packed batch")
-    replaced = {}
+    # So that no compiler drops the checks as unused, or puts them after the layers.
+    replaced = {"inputs_embeds" if inputs.get("input_ids") is None else "input_ids": tokens + zero}
     if marked and "position_ids" in names and "position_ids" not in tensors:
         replaced["position_ids"] = positions
     if "labels" in tensors and not tensors["labels"].requires_grad:
@@ -94,13 +94,14 @@ def _check(
     inputs: dict[str, Any] = dict.fromkeys(names.split(), True)
     inputs |= {name: each for name, each in zip(_TENSORS, tensors, strict=True) if each is not None}
     inputs |= {"use_cache": use_cache, "is_causal": is_causal}
-    passed, pools, positions, labels = _outputs(tokens, tensors[-1])
+    zero, pools, positions, labels = _outputs(tokens, tensors[-1])
     if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
-        return _is_unpacked(inputs, tokens), pools, positions, labels
+        _assert_unpacked(inputs)
+        return zero, pools, positions, labels
 
     check_no_segment_ids(inputs.get("attention_mask"))
     if (packing := detect_packing(inputs, tokens)) is None:
-        return passed, pools, positions, labels
+        return zero, pools, positions, labels
     _check_markers(inputs, packing)
     model = None if handle is None else _models.get(int(handle))
     if model is None:
@@ -118,7 +119,7 @@ def _check(
         pools = ~pools
     if "position_ids" not in inputs:
         positions = positions_in_samples(model, inputs, packing).long()
-    return passed, pools, positions, replaced.get("labels", labels).contiguous()
+    return zero, pools, positions, replaced.get("labels", labels).contiguous()
 
 
 def _check_markers(inputs: Mapping[str, Any], packing: PackingInfo) -> None:
@@ -134,24 +135,26 @@ def _check_markers(inputs: Mapping[str, Any], packing: PackingInfo) -> None:
         raise attnd.Unsupported("a traced pass cannot put packed samples into the caller's cache")
 
 
-def _is_unpacked(inputs: Mapping[str, Any], tokens: Tensor) -> Tensor:
-    """A replay runs no Python, so all that it can do is to fail on a pack."""
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+def _assert_unpacked(inputs: Mapping[str, Any]) -> None:
+    """A CUDA graph's replay runs no Python, so all that it can do is to fail on a pack."""
     if name := first_given(inputs, PACKING_ARGUMENTS):
         raise attnd.Unsupported(f"a model's pass with {name} cannot be captured in a CUDA graph")
-    mask = mask if getattr(mask, "ndim", 0) == 2 else None
-    faults = [tokens.new_zeros((), dtype=torch.bool) if mask is None else mask > 1]
-    if isinstance(positions, Tensor) and positions.ndim == 2:
+    mask: Any = inputs.get("attention_mask")
+    positions: Any = inputs.get("position_ids")
+    if has_mask := getattr(mask, "ndim", 0) == 2:
+        torch._assert_async((mask <= 1).all(), "attnd: attention_mask holds segment ids")
+    if getattr(positions, "ndim", 0) == 2:
         falls = positions.diff() <= 0
-        real = None if mask is None else mask[:, -positions.shape[1] :] != 0
-        faults.append(falls if real is None else falls & real[:, 1:] & real[:, :-1])
-    return ~torch.stack([each.any() for each in faults]).any()
+        if has_mask:
+            real = mask[:, -positions.shape[1] :] != 0
+            falls = falls & real[:, 1:] & real[:, :-1]
+        torch._assert_async(~falls.any(), "attnd: a CUDA graph cannot take a packed batch")
 
 
 def _outputs(tokens: Tensor, labels: Tensor | None) -> tuple[Tensor, ...]:
-    """That the checks passed, that the model pools a pack, the positions and the labels."""
+    """A zero, whether the model pools a pack, the positions and the labels."""
     return (
-        tokens.new_ones((), dtype=torch.bool),
+        tokens.new_zeros(()),
         tokens.new_zeros((), dtype=torch.bool),
         tokens.new_zeros(tokens.shape[:2], dtype=torch.int64),
         tokens.new_empty(0)
@@ -163,7 +166,7 @@ def _outputs(tokens: Tensor, labels: Tensor | None) -> tuple[Tensor, ...]:
 _check_batch = define(
     "check_batch(Tensor? model, Tensor tokens, str names, bool? use_cache, bool? is_causal, "
     + ", ".join(f"Tensor? {name}" for name in _TENSORS)
-    + ") -> (Tensor passed, Tensor pools, Tensor positions, Tensor labels)",
+    + ") -> (Tensor zero, Tensor pools, Tensor positions, Tensor labels)",
     _check,
     lambda _, tokens, *rest: _outputs(tokens, rest[-1]),
 )

@@ -17,7 +17,7 @@ def is_traced(device: torch.device | str) -> bool:
     kind = torch.device(device).type
     return (
         kind == "meta"
-        or torch._C._is_tracing()  # by torch.jit
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch._C._are_functorch_transforms_active()
         or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
         or (kind == "cuda" and torch.cuda.is_current_stream_capturing())
