@@ -72,7 +72,7 @@ def test_an_encoder_and_a_decoder_compile():
 
 
 def test_checkpointed_layers_compile():
-    (model, eager), inputs = twins("mistral"), segmented(*ROWS)
+    (model, eager), inputs = twins("gpt_neox"), segmented(*ROWS)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     actual = gradients(compiled(model.train(), "aot_eager"), pack(inputs))
     assert_same_gradients(actual, alone(eager, inputs))

@@ -22,8 +22,8 @@ from transformers import AttentionInterface, PreTrainedModel
 
 import attnd
 
-from ._adapters import guard_wrapper
-from ._model import IMPLEMENTATION, models_in, uses_attnd
+from ._adapters import guard_earlier_wrappers
+from ._model import IMPLEMENTATION, by_name, models_in, uses_attnd
 from ._model_inputs import guard
 
 # ---- Forward passes ----
@@ -39,6 +39,21 @@ class Transactional(ABC):
     def _transaction(
         self, model: torch.nn.Module, inputs: Mapping[str, Any]
     ) -> AbstractContextManager[Mapping[str, Any]]: ...
+
+
+class _Untraced:
+    """Keeps torch.compile out of a transaction's requests, which it would take long to split."""
+
+    def __init__(self, manager: AbstractContextManager[Mapping[str, Any]]) -> None:
+        self._manager = manager
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __enter__(self) -> Mapping[str, Any]:
+        return self._manager.__enter__()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._manager.__exit__(*error)
 
 
 def intercept_forward(model: torch.nn.Module) -> list[PreTrainedModel]:
@@ -66,10 +81,10 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    inputs = dict(zip(names, args, strict=False), **kwargs)
+    inputs = by_name(names, args, kwargs)
     for argument in inputs.values():
         if isinstance(argument, Transactional):
-            with argument._transaction(model, inputs) as replaced:
+            with _Untraced(argument._transaction(model, inputs)) as replaced:
                 return forward(*args, **{**kwargs, **replaced})
     return forward(*args, **kwargs)
 
@@ -82,7 +97,6 @@ def patch_pretrained_model() -> None:
     _wrap("post_init", _post_init)
     _wrap("set_attn_implementation", _switch)
     _wrap("__setstate__", _unpickle)
-    torch.nn.modules.module.register_module_module_registration_hook(guard_wrapper)
 
 
 def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
@@ -134,6 +148,7 @@ def _switch(
     if _names_attnd(attn_implementation):
         for each in models_in(model):  # a switch skips those that share the model's config
             guard(each)
+        guard_earlier_wrappers(model)
 
 
 def _unpickle(restore: Callable[..., None], model: PreTrainedModel, state: object) -> None:

@@ -22,7 +22,7 @@ from ._mask import (
     check_no_right_padding,
     check_no_segment_ids,
 )
-from ._model import IMPLEMENTATION
+from ._model import IMPLEMENTATION, by_name
 from ._placeholder import Placeholder
 from ._tracing import current_pass, is_traced
 
@@ -235,14 +235,14 @@ def patch_mask_helper() -> None:
 
     @functools.wraps(helper)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False), **kwargs)
+        given = by_name(names, args, kwargs)
         if given["config"]._attn_implementation != IMPLEMENTATION:
             return helper(*args, **kwargs)
         mask = given["attention_mask"]
         if spec_of(mask) is None:
             return helper(**_watch(given))
         # Any 4-D tensor is passed through, and torch.compile does not take ours for one.
-        done, _, *rest = helper(**given | {"attention_mask": torch.empty(0, 0, 0, 0)})
+        done, _, *rest = helper(**{**given, "attention_mask": torch.empty(0, 0, 0, 0)})
         return done, mask, *rest
 
     setattr(masking_utils, _HELPER, watched)
@@ -268,4 +268,4 @@ def _watch(given: dict[str, Any]) -> dict[str, Any]:
             (positions - positions[:, :1] == columns).all(),
             "attnd: this model packs samples by position_ids of its own, and cannot be traced",
         )
-    return given | {"position_ids": None} if splits else given
+    return {**given, "position_ids": None} if splits else given

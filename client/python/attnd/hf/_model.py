@@ -140,6 +140,11 @@ IGNORED_LABEL = -100
 GRID_ARGUMENTS = ("image_grid_thw", "video_grid_thw")  # from which M-RoPE makes 3-D positions
 
 
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments. PyTorch 2.6 cannot trace zip's `strict`."""
+    return {**dict(zip(names, args)), **kwargs}  # noqa: B905
+
+
 def first_given(inputs: Mapping[str, Any], names: Iterable[str]) -> str | None:
     """The first of these arguments that is present and not None."""
     for name in names:

@@ -33,7 +33,6 @@ _LAYER_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activa
 _IGNORED_ATTRIBUTES = {
     *vars(torch.nn.Module()).keys() - {"_parameters", "_buffers"},
     "_attnd_handle",
-    "_attnd_is_tower",
     "_attnd_verdicts",
     "_cache",
     "_compiled_call",

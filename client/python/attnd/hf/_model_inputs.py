@@ -7,6 +7,8 @@ model.
 A pickled model refers to `_forward` by this module's name.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +18,10 @@ from transformers import PreTrainedModel
 
 import attnd
 
+from ._adapters import guard_later_wrappers
 from ._mask import check_no_attention_weights
-from ._model import IMPLEMENTATION, PACKING_ARGUMENTS, first_given, tokens_of, uses_attnd
+from ._model import IMPLEMENTATION, PACKING_ARGUMENTS, by_name, first_given, tokens_of, uses_attnd
 from ._pack_checks import (
-    IS_TOWER,
     VERDICTS,
     check_call,
     in_probed_model,
@@ -41,6 +43,7 @@ def guard(model: PreTrainedModel) -> None:
     """Checks each later call of the model. Those of its class on another attention skip that."""
     vars(model).setdefault(VERDICTS, {})  # now, so that DataParallel's replicas share it
     register(model)
+    guard_later_wrappers()
     kind = type(model)
     forward = kind.forward
     names = parameters(forward)
@@ -66,14 +69,14 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if getattr(model, IS_TOWER, False):
+    if current_pass.may_be_packed and "input_ids" not in names and "inputs_embeds" not in names:
         # A multimodal model hands the text's offsets to its image and audio encoders too.
         kwargs = {name: value for name, value in kwargs.items() if name not in PACKING_ARGUMENTS}
         return forward(*args, **kwargs)
     if not uses_attnd(model):
         return forward(*args, **kwargs)
 
-    inputs = dict(zip(names, args, strict=False), **kwargs)
+    inputs = by_name(names, args, kwargs)
     if model.config._attn_implementation == IMPLEMENTATION:
         check_no_attention_weights(inputs)  # GPT-2 records them by a hook, and tells no layer
     tokens, marker = tokens_of(inputs), first_given(inputs, PACKING_ARGUMENTS)
@@ -88,12 +91,12 @@ def _forward(
         return forward(*args, **kwargs)
 
     def run(replaced: dict[str, torch.Tensor], may_be_packed: bool) -> Any:
-        given = [replaced.pop(name, each) for name, each in zip(names, args, strict=False)]
+        given = [replaced.pop(name, each) for name, each in by_name(names, args, {}).items()]
         if may_be_packed == current_pass.may_be_packed:
-            return forward(*given, *args[len(names) :], **kwargs | replaced)
+            return forward(*given, *args[len(names) :], **{**kwargs, **replaced})
         current_pass.may_be_packed = may_be_packed
         try:
-            return forward(*given, *args[len(names) :], **kwargs | replaced)
+            return forward(*given, *args[len(names) :], **{**kwargs, **replaced})
         finally:
             current_pass.may_be_packed = not may_be_packed
 

@@ -37,7 +37,6 @@ from ._packed import (
 )
 from ._probe import Form, Verdict, first_position, is_sharded, probe
 
-IS_TOWER = "_attnd_is_tower"
 VERDICTS = "_attnd_verdicts"
 _KINDS_WITH_STATE = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
 
@@ -66,7 +65,6 @@ def check_call(
     if in_probed_model.get() or not (packing or together):
         return Checked(packed, None, {})
 
-    mark_towers(model)
     form, replaced = Form.of(inputs), {}
     if together:
         for padding_mask in (False, True):
@@ -152,13 +150,6 @@ def _structure_key(model: PreTrainedModel) -> tuple[object, ...]:
         switches = (name for name, each in vars(module).items() if each is True and name[0] != "_")
         parts.append((*hook_locations(module), *sorted(set(switches) - {"training"})))
     return tuple(parts)
-
-
-def mark_towers(model: PreTrainedModel) -> None:
-    """A tower is the image or audio encoder of a multimodal model: a part that takes no tokens."""
-    for part in models_in(model)[1:]:
-        if not {"input_ids", "inputs_embeds"}.intersection(parameters(type(part).forward)):
-            setattr(part, IS_TOWER, True)
 
 
 def _check_rules(model: PreTrainedModel, inputs: Mapping[str, Any], packing: PackingInfo) -> None:

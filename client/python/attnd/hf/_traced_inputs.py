@@ -19,7 +19,7 @@ from attnd._operators import define
 from ._mask import MaskPattern, check_no_segment_ids
 from ._mask_function import spec_of
 from ._model import PACKING_ARGUMENTS, cache_of, first_given, tokens_of
-from ._pack_checks import check_call, mark_towers, positions_in_samples
+from ._pack_checks import check_call, positions_in_samples
 from ._packed import PackingInfo, detect_packing, find_samples
 
 _HANDLE = "_attnd_handle"
@@ -51,8 +51,6 @@ def run_traced(
         if mask is None or mask.ndim != 2 or mask.dtype == torch.bool:
             return run({}, False)
         tensors = {"attention_mask": mask}  # which may hold segment ids
-    if marked:
-        _mark_towers_now(model)
 
     tokens = tokens_of(inputs)
     zero, pools, positions, labels = _check_batch(
@@ -74,12 +72,6 @@ def run_traced(
     if may_be_packed and isinstance(result, dict) and result.get(_POOLED) is not None:
         result[_POOLED] = result[_POOLED].masked_fill(pools, torch.nan)
     return result
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _mark_towers_now(model: PreTrainedModel) -> None:
-    """Runs while the pass is traced, since the marks decide what the towers are given."""
-    mark_towers(model)
 
 
 def _check(
