@@ -148,7 +148,11 @@ def describe_mask(
             "attnd cannot tell that a batch is packed; upgrade attnd, or downgrade transformers"
         )
     if cache_position is not None:
-        q_length, q_offset, device = len(cache_position), cache_position[0], cache_position.device
+        q_length, q_offset, device = (
+            cache_position.shape[0],
+            cache_position[0],
+            cache_position.device,
+        )
     if isinstance(q_offset, torch.Tensor):
         q_offset = q_offset.clone()  # the first layer's update of a static cache adds to it
 

@@ -301,7 +301,7 @@ def number_samples(
     by_positions = marks != last + 1 if splits else marks <= last
     starts = by_positions if ids is None else marks != last
     starts = (starts & real) | (columns == 0)
-    return starts.flatten().cumsum(0).view(real.shape) - 1
+    return torch.cumsum(starts.flatten(), 0).view(real.shape) - 1
 
 
 def jumps(positions: Any) -> bool:
