@@ -47,7 +47,7 @@ struct heap_block {
     heap_region *region;
     location where; // the region's
     list link;
-    RB_ENTRY(heap_block) node; // in its heap's free_blocks, or in user_blocks
+    treap_node node; // in its heap's free_blocks, or in user_blocks
     char *begin, *end;
     int64_t references; // 0 if free
     bool for_user;      // allocated FOR_USER, and so in user_blocks
@@ -55,7 +55,7 @@ struct heap_block {
 
 // One lock for all heaps, since a block may be freed after its heap has gone.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static RB_HEAD(by_address, heap_block) user_blocks;
+static treap user_blocks;                                                       // by address
 static list shared_host_regions = {&shared_host_regions, &shared_host_regions}; // detached too
 static list to_unmap = {&to_unmap, &to_unmap}; // device regions; empty whenever the lock is free
 
@@ -94,27 +94,33 @@ static int compare_locations(location a, location b)
     return order ? order : compare((uintptr_t)a.stream, (uintptr_t)b.stream);
 }
 
-static int compare_sizes(const heap_block *a, const heap_block *b)
+static heap_block *block_of(const treap_node *node)
 {
+    return node ? CONTAINER_OF(node, heap_block, node) : NULL;
+}
+
+static int compare_sizes(const treap_node *first, const treap_node *second)
+{
+    const heap_block *a = CONTAINER_OF(first, heap_block, node);
+    const heap_block *b = CONTAINER_OF(second, heap_block, node);
     int order = compare_locations(a->where, b->where);
     order = order ? order : compare(size_of(a), size_of(b));
     return order ? order : compare((uintptr_t)a->begin, (uintptr_t)b->begin);
 }
 
 // Ranges that overlap are equal.
-static int compare_ranges(const heap_block *a, const heap_block *b)
+static int compare_ranges(const treap_node *first, const treap_node *second)
 {
+    const heap_block *a = CONTAINER_OF(first, heap_block, node);
+    const heap_block *b = CONTAINER_OF(second, heap_block, node);
     return ((uintptr_t)a->begin >= (uintptr_t)b->end) - ((uintptr_t)a->end <= (uintptr_t)b->begin);
 }
-
-// Red-black trees, which unlike tsearch's take nothing from malloc.
-RB_GENERATE_STATIC(by_size, heap_block, node, compare_sizes)
-RB_GENERATE_STATIC(by_address, heap_block, node, compare_ranges)
 
 static heap_block *block_at(const char *address)
 {
     heap_block probe = {.begin = (char *)address, .end = (char *)address + 1};
-    return RB_FIND(by_address, &user_blocks, &probe);
+    const treap_node *next = treap_lower_bound(&user_blocks, &probe.node, compare_ranges);
+    return next && compare_ranges(next, &probe.node) == 0 ? block_of(next) : NULL;
 }
 
 static bool is_usable(const heap_region *region)
@@ -133,13 +139,13 @@ static bool can_allocate_from(const heap_region *region, location where)
 static void index_free_block(heap_block *block)
 {
     if (is_usable(block->region))
-        RB_INSERT(by_size, &block->region->heap->free_blocks, block);
+        treap_insert(&block->region->heap->free_blocks, &block->node, compare_sizes);
 }
 
 static void unindex_free_block(heap_block *block)
 {
     if (is_usable(block->region))
-        RB_REMOVE(by_size, &block->region->heap->free_blocks, block);
+        treap_remove(&block->node);
 }
 
 // For a region that is about to become unusable.
@@ -303,7 +309,7 @@ static heap_block *grow(heap *h, location where, int64_t bytes, fault *why)
 static heap_block *find_free(heap *h, location where, int64_t bytes)
 {
     heap_block probe = {.where = where, .end = (char *)bytes}; // NOLINT(performance-no-int-to-ptr)
-    heap_block *best = RB_NFIND(by_size, &h->free_blocks, &probe);
+    heap_block *best = block_of(treap_lower_bound(&h->free_blocks, &probe.node, compare_sizes));
     return best && compare_locations(best->where, where) == 0 ? best : NULL;
 }
 
@@ -324,7 +330,7 @@ static heap_block *allocate_block(heap *h, location where, int64_t bytes, bool f
     block->references = 1;
     block->for_user = for_user;
     if (for_user)
-        RB_INSERT(by_address, &user_blocks, block);
+        treap_insert(&user_blocks, &block->node, compare_ranges);
     else
         region->call_references++;
     region->touched = max64(region->touched, block->end - region->memory.base);
@@ -378,7 +384,7 @@ static void release(heap_block *block)
     if (!block || --block->references > 0)
         return;
     if (block->for_user)
-        RB_REMOVE(by_address, &user_blocks, block);
+        treap_remove(&block->node);
     block->for_user = false;
     heap_region *region = block->region;
     region->used_bytes -= size_of(block);

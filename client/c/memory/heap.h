@@ -18,10 +18,9 @@
 // Every function is safe from any thread, and in a forked child.
 #pragma once
 
-#include <uv/tree.h>
-
 #include "base/fault.h"
 #include "base/list.h"
+#include "base/treap.h"
 #include "client/c/memory/gpu.h"
 
 typedef struct heap_block heap_block;
@@ -30,7 +29,7 @@ typedef struct {
     bool shared; // with the daemon; else the regions are private, and there are no updates
     bool closed;
     list regions, updates;
-    RB_HEAD(by_size, heap_block) free_blocks; // of the regions that may be allocated from
+    treap free_blocks; // by size, of the regions that may be allocated from
     uint64_t last_id;
     // The bytes of the device regions that hold a block, and their peak since the last trim.
     int64_t device_busy, device_peak;
