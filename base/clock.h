@@ -1,6 +1,8 @@
 // Clocks in nanoseconds, and deadlines on the monotonic one.
 #pragma once
 
+#include <pthread.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -35,4 +37,24 @@ static inline int clock_ms_until(int64_t deadline_ns)
     int64_t left_ns = deadline_ns - clock_now_ns();
     left_ns = left_ns < 3600 * NS_PER_S ? left_ns : 3600 * NS_PER_S;
     return left_ns > 0 ? (int)((left_ns + NS_PER_MS - 1) / NS_PER_MS) : 0;
+}
+
+// A condition variable for clock_cond_wait. pthread_cond_clockwait would need glibc 2.30, and the
+// wheel runs on 2.28.
+static inline void clock_cond_init(pthread_cond_t *cond)
+{
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(cond, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
+// False if the deadline has passed.
+static inline bool clock_cond_wait(pthread_cond_t *cond, pthread_mutex_t *lock, int64_t deadline_ns)
+{
+    if (deadline_ns == NO_DEADLINE)
+        return pthread_cond_wait(cond, lock) == 0;
+    struct timespec due = {deadline_ns / NS_PER_S, deadline_ns % NS_PER_S};
+    return pthread_cond_timedwait(cond, lock, &due) == 0;
 }

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define PERIOD_NS 200000
@@ -26,7 +27,7 @@ interrupter interrupter_start(void)
     pthread_sigmask(SIG_UNBLOCK, &urgent, NULL);
 
     struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGURG};
-    event.sigev_notify_thread_id = gettid();
+    event.sigev_notify_thread_id = (pid_t)syscall(SYS_gettid);
     interrupter started = {0};
     started.running = timer_create(CLOCK_MONOTONIC, &event, &started.timer) == 0;
     if (started.running)

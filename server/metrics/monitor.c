@@ -38,7 +38,7 @@ static struct {
     char *rendered;              // NULL if there was no memory for it
     int64_t folder_requested_ns; // or 0 if no check is pending
     fault folder_error;          // from the last check that finished, if any
-} monitor = {.lock = PTHREAD_MUTEX_INITIALIZER, .answered = PTHREAD_COND_INITIALIZER};
+} monitor = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 // ---- The loop thread ----
 
@@ -162,9 +162,7 @@ void monitor_detach(void)
 // one response.
 static bool wait_for_loop(int64_t requested_ns)
 {
-    int64_t until_ns = requested_ns + LOOP_TIMEOUT_NS;
-    struct timespec until = {until_ns / NS_PER_S, until_ns % NS_PER_S};
-    return pthread_cond_clockwait(&monitor.answered, &monitor.lock, CLOCK_MONOTONIC, &until) == 0;
+    return clock_cond_wait(&monitor.answered, &monitor.lock, requested_ns + LOOP_TIMEOUT_NS);
 }
 
 // Under the lock.
@@ -242,6 +240,7 @@ bool monitor_open(const settings *config, fault *why)
                                       {"/readyz", NULL, write_readiness},
                                       {NULL}};
     listener *socket = &monitor.socket;
+    clock_cond_init(&monitor.answered);
     if (!*config->http_listen)
         return true;
     if (!listener_open(socket, config->http_listen, why))

@@ -242,12 +242,8 @@ static void *runner_main(void *argument)
             run_launch(r);
         else if (r->trim_ns <= now_ns)
             trim_runner(r);
-        else if (r->trim_ns == NO_DEADLINE)
-            pthread_cond_wait(&r->wake, &e->lock);
         else
-            pthread_cond_clockwait(
-                &r->wake, &e->lock, CLOCK_MONOTONIC,
-                &(struct timespec){r->trim_ns / NS_PER_S, r->trim_ns % NS_PER_S});
+            clock_cond_wait(&r->wake, &e->lock, r->trim_ns);
     }
     pthread_mutex_unlock(&e->lock);
     return NULL;
@@ -259,7 +255,7 @@ static bool add_runner(executor *e, attn_backend *clone, fault *why)
 {
     runner *r = &e->runners[e->schedule.runner_count];
     *r = (runner){e, e->schedule.runner_count, clone, .trim_ns = NO_DEADLINE};
-    pthread_cond_init(&r->wake, NULL);
+    clock_cond_init(&r->wake);
     errno = pthread_create(&r->thread, NULL, runner_main, r);
     if (errno == 0) {
         e->schedule.runner_count++;

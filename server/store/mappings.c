@@ -15,6 +15,9 @@
 #ifndef SO_PEERPIDFD // of Linux 6.5
 #define SO_PEERPIDFD 77
 #endif
+#ifndef SYS_pidfd_open // of Linux 5.3
+#define SYS_pidfd_open 434
+#endif
 
 static bool has_hung_up(const cache_mapping *mapping)
 {

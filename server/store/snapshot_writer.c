@@ -10,6 +10,10 @@
 
 #include "base/log.h"
 
+#ifndef FUSE_SUPER_MAGIC // in the headers of Linux 5.17
+#define FUSE_SUPER_MAGIC 0x65735546
+#endif
+
 // A batch ends at this many files or bytes. Its sequences keep their pages in use, and take their
 // space on the disk twice. It costs two syncs: of its files, and of the directory.
 #define MAX_BATCH 1024

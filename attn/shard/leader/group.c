@@ -121,10 +121,13 @@ void shard_group_trim(shard_group *group)
 // False once the group is closing.
 static bool sleep_until_heartbeat(shard_group *group)
 {
-    struct timespec due;
-    clock_gettime(CLOCK_MONOTONIC, &due);
-    due.tv_sec += HEARTBEAT_SECONDS;
-    return TEMP_FAILURE_RETRY(sem_clockwait(&group->closing, CLOCK_MONOTONIC, &due)) != 0;
+    int64_t due_ns = clock_after(HEARTBEAT_SECONDS, NS_PER_S);
+    pthread_mutex_lock(&group->mutex);
+    while (!group->is_closing && clock_cond_wait(&group->closing, &group->mutex, due_ns))
+        continue;
+    bool is_open = !group->is_closing;
+    pthread_mutex_unlock(&group->mutex);
+    return is_open;
 }
 
 // Pings the ranks, so that an idle group notices a failed rank, and ranks notice a stalled leader.
@@ -182,7 +185,7 @@ bool shard_group_open(shard_group *group, const shard_options *options, const sh
     pthread_mutex_init(&group->mutex, NULL);
     pthread_mutex_init(&group->slabs.lock, NULL);
     pthread_cond_init(&group->turn_changed, NULL);
-    sem_init(&group->closing, 0, 0);
+    clock_cond_init(&group->closing);
     for (int rank = 0; rank < count; rank++) {
         attn_gpu *gpu = &group->control.gpus[rank];
         group->control.links[rank] = members[rank].link;
@@ -210,7 +213,10 @@ static void dismiss(shard_group *group)
 
 void shard_group_close(shard_group *group)
 {
-    sem_post(&group->closing);
+    pthread_mutex_lock(&group->mutex);
+    group->is_closing = true;
+    pthread_cond_signal(&group->closing);
+    pthread_mutex_unlock(&group->mutex);
     if (group->has_heartbeat)
         pthread_join(group->heartbeat, NULL);
     if (!atomic_load(&group->backend->broken))

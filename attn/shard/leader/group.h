@@ -5,8 +5,6 @@
 // or be cancelled there without any agreement among the ranks.
 #pragma once
 
-#include <semaphore.h>
-
 #include "attn/shard/leader/control.h"
 #include "attn/shard/leader/slabs.h"
 
@@ -17,14 +15,14 @@ typedef struct {
     shard_slabs slabs;
     attn_backend *backend; // is marked broken when the group fails
 
-    pthread_mutex_t mutex; // guards the next three fields
-    pthread_cond_t turn_changed;
+    pthread_mutex_t mutex; // guards the fields down to `is_closing`
+    pthread_cond_t turn_changed, closing;
     uint64_t next_ticket, turn; // the ticket lock behind shard_group_lock
+    bool is_closing;            // ends the heartbeat
 
     shard_message scratch_lists[SHARD_MAX_RANKS]; // for the holder of the ticket lock
     pthread_t heartbeat;
     bool has_heartbeat;
-    sem_t closing;            // posted to end the heartbeat
     atomic_ulong builder_ids; // bit i is set while a builder has the id i
 } shard_group;
 

@@ -15,11 +15,7 @@ void channel_init(channel *ch)
     list_init(&ch->unsent);
     list_init(&ch->unanswered);
     pthread_mutex_init(&ch->lock, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&ch->progress, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    clock_cond_init(&ch->progress);
 }
 
 void channel_destroy(channel *ch)
@@ -318,9 +314,8 @@ static void poll_socket(channel *ch, int64_t until_ns)
 
 bool channel_await_progress(channel *ch, int64_t until_ns)
 {
-    struct timespec until = {until_ns / NS_PER_S, until_ns % NS_PER_S};
     if (ch->polling)
-        pthread_cond_timedwait(&ch->progress, &ch->lock, &until);
+        clock_cond_wait(&ch->progress, &ch->lock, until_ns);
     else
         poll_socket(ch, until_ns);
     return until_ns == NO_DEADLINE || clock_now_ns() < until_ns;

@@ -1,6 +1,7 @@
 #include "client/python/binding/request.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 // Python sees Ctrl-C only when it is asked, so a wait for the daemon is cut into slices this long.
@@ -55,7 +56,7 @@ static void release_on_gpu(void *memory, int device, void *stream)
 // Runs the signal handlers, which only the main thread may do. Their exception stays set.
 static bool run_signal_handlers(void)
 {
-    if (gettid() != getpid())
+    if (syscall(SYS_gettid) != getpid())
         return false;
     PyGILState_STATE state = PyGILState_Ensure();
     bool raised = PyErr_CheckSignals() != 0;
