@@ -15,7 +15,7 @@ static void print_usage(FILE *to)
     fputs("attnd: attention as a service\n\nUsage: attnd COMMAND [OPTIONS]\n\n", to);
     for (int i = 0; i < COUNT_OF(subcommands); i++)
         fprintf(to, "  %-8s %s\n", subcommands[i]->name, subcommands[i]->summary);
-    fputs("\nSee `attnd COMMAND --help` and `attnd --version`.\n", to);
+    fputs("\nSee `attnd help COMMAND` and `attnd --version`.\n", to);
 }
 
 static bool asks_for_help(const char *argument)
@@ -32,15 +32,52 @@ static int flush_and_exit_status(void)
     return EXIT_FAILED;
 }
 
+// Of attnd itself, if `command` is NULL.
+static int print_help(const subcommand *command)
+{
+    if (command) {
+        printf("Usage: attnd %s [OPTIONS]\n\n%s\n\n", command->name, command->summary);
+        options_print_help(command->options, command->id, stdout);
+    } else {
+        print_usage(stdout);
+    }
+    return flush_and_exit_status();
+}
+
+static const subcommand *find_subcommand(const char *name)
+{
+    for (int i = 0; i < COUNT_OF(subcommands); i++)
+        if (strcmp(name, subcommands[i]->name) == 0)
+            return subcommands[i];
+    return NULL;
+}
+
+static int refuse(const char *problem, const char *argument)
+{
+    char safe[MAX_NAME_BYTES];
+    fprintf(stderr, "attnd: %s '%s'\n\n", problem,
+            text_escape(safe, sizeof safe, argument, ESCAPE_PLAIN));
+    print_usage(stderr);
+    return EXIT_USAGE;
+}
+
+// `arguments` are those after the word help.
+static int help(int count, char **arguments)
+{
+    if (count == 0 || strcmp(arguments[0], "help") == 0 || asks_for_help(arguments[0]))
+        return print_help(NULL);
+    const subcommand *command = find_subcommand(arguments[0]);
+    if (!command)
+        return refuse("unknown command", arguments[0]);
+    return count > 1 ? refuse("help takes one command, and not also", arguments[1])
+                     : print_help(command);
+}
+
 static int run(const subcommand *command, int count, char **arguments)
 {
-    for (int i = 0; i < count; i++) {
-        if (asks_for_help(arguments[i])) {
-            printf("Usage: attnd %s [OPTIONS]\n\n%s\n\n", command->name, command->summary);
-            options_print_help(command->options, command->id, stdout);
-            return flush_and_exit_status();
-        }
-    }
+    for (int i = 0; i < count; i++)
+        if (asks_for_help(arguments[i]))
+            return print_help(command);
     fault why;
     if (command->run(count, arguments, &why))
         return 0;
@@ -60,20 +97,19 @@ int main(int count, char **arguments)
     // set 1.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);
 
-    const char *name = count > 1 ? arguments[1] : "";
-    for (int i = 0; i < COUNT_OF(subcommands); i++)
-        if (strcmp(name, subcommands[i]->name) == 0)
-            return run(subcommands[i], count - 2, arguments + 2);
+    if (count < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = arguments[1];
+    const subcommand *command = find_subcommand(name);
+    if (command)
+        return run(command, count - 2, arguments + 2);
+    if (strcmp(name, "help") == 0)
+        return help(count - 2, arguments + 2);
     if (strcmp(name, "--version") == 0) {
         puts("attnd " ATTND_VERSION);
         return flush_and_exit_status();
     }
-    if (asks_for_help(name)) {
-        print_usage(stdout);
-        return flush_and_exit_status();
-    }
-    if (*name)
-        fprintf(stderr, "attnd: unknown command '%s'\n\n", name);
-    print_usage(stderr);
-    return EXIT_USAGE;
+    return asks_for_help(name) ? print_help(NULL) : refuse("unknown command", name);
 }

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -197,6 +198,20 @@ def test_help_version_and_unknown_commands():
     assert_failed(run_attnd(), 2, "Usage")
 
 
+def test_help_describes_every_command():
+    usage = run_attnd("--help").stdout
+    commands = re.findall(r"(?m)^  (\w+) ", usage)
+    assert {"serve", "status", "check", "bench"} <= set(commands)
+    for command in commands:
+        result = run_attnd("help", command)
+        assert (result.returncode, result.stdout) == (0, run_attnd(command, "--help").stdout)
+        assert result.stdout.startswith(f"Usage: attnd {command} ")
+    assert run_attnd("help").stdout == run_attnd("help", "help").stdout == usage
+    assert_failed(run_attnd("help", "swerve"), 2, "unknown command 'swerve'")
+    assert_failed(run_attnd("help", "serve", "now"), 2, "one command, and not also 'now'")
+    assert "\033" not in run_attnd("help", "\033[2J").stderr
+
+
 # ---- Status ----
 
 
@@ -241,6 +256,7 @@ def test_status_without_a_daemon_or_with_a_bad_flag(path):
         "serve --check-config",
         "serve --help",
         "--help",
+        "help status",
         "--version",
     ],
 )
