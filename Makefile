@@ -32,17 +32,20 @@ FUZZ_SECONDS ?= 600
 ANALYSER_NODES ?= 225000
 ANALYSER = $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(ANALYSER_NODES))
 
-.PHONY: help setup packages llvm demo check test test-c test-python test-emu test-emu-long test-large test-arm64 \
+.PHONY: help setup packages llvm demo wheel check test test-c test-python test-emu test-emu-long test-large test-arm64 \
         run-emu-tests fuzz soak cuda-debug gpu-bundle lint format settings-docs \
-        test-install test-versions test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
+        test-install test-wheel test-versions test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
-setup: build-release .venv/installed ## Install the system packages, fill .venv, and build
-	@mkdir -p $(NATIVE)
-	@ln -sfr build/release/bin/attnd build/release/lib/libattnd.so build/release/lib/binding.abi3.so $(NATIVE)
-	@ln -sfr build/release/bin/attnd $(VENV)
+# $(call use_build,release) links the Python package and .venv to that build.
+use_build = mkdir -p $(NATIVE) && \
+    ln -sfr build/$1/bin/attnd build/$1/lib/libattnd.so build/$1/lib/binding.abi3.so $(NATIVE) && \
+    ln -sfr build/$1/bin/attnd $(VENV)
+
+setup: build-release .venv/installed ## Install the system packages, fill .venv, and build all, with the tests
+	@$(call use_build,release)
 
 packages:
 	@scripts/install-packages
@@ -52,10 +55,16 @@ build-%: packages
 	@test build/$*/build.ninja -nt CMakePresets.json || cmake --preset $* --log-level=WARNING
 	@cmake --build build/$*
 
+# It is configured each time, since a GPU or nvcc may have come or gone.
+build-demo: packages
+	@cmake --preset demo --log-level=WARNING -U ATTND_CUDA \
+	    '-DATTND_CUDA_ARCHITECTURES=$(or $(ATTND_CUDA_ARCHITECTURES),native)'
+	@cmake --build build/demo
+
 # The ASan build uses the release build's kernels and emulator, which take minutes to compile.
 build-asan: build-release
 
-# The package is installed in place, and `setup` links it to the release build.
+# The package is installed in place, and `use_build` links it to a build.
 .venv/installed: pyproject.toml | packages
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	$(VENV)/pip install --quiet --upgrade pip
@@ -82,8 +91,15 @@ $(OLDEST_VENV)/installed:
 	$(VENV)/pip install --quiet --target $(@D) --upgrade --no-deps accelerate==1.16.0 psutil
 	@touch $@
 
-demo: setup ## Generate text with a pretrained model whose KV cache lives in the daemon
+# After `make setup` there is no need for a second build.
+DEMO_BUILD := $(if $(filter %/release/bin/attnd,$(realpath $(NATIVE)/attnd)),release,demo)
+
+demo: build-$(DEMO_BUILD) .venv/installed ## Generate text with a pretrained model whose KV cache lives in the daemon
+	@$(call use_build,$(DEMO_BUILD))
 	@$(VENV)/python examples/generate.py
+
+wheel: ## Build the manylinux wheel in dist/; needs micromamba
+	$(PYTHON) scripts/build_wheel.py
 
 check: setup ## The quick tests, for the inner loop
 	$(VENV)/python scripts/check_includes.py
@@ -132,7 +148,11 @@ soak: setup ## Well-behaved clients among unruly ones for 15 minutes; SOAK='--se
 	PYTHONPATH=tests/python:tests/python/support $(VENV)/python -m soak $(SOAK)
 
 test-install: setup ## The README's example after each way of installing, the slow ones too
-	$(PYTEST) -m '' $(call tests,install)
+	$(PYTEST) -m '' $(call tests,install native_build)
+
+test-wheel: setup wheel ## As root: the wheel, and an install from a git URL, in a clean Debian
+	@scripts/install-packages debootstrap
+	$(VENV)/pytest -m large $(call tests,clean_root)
 
 test-versions: setup $(OLDEST_VENV)/installed $(TRANSFORMERS_RELEASES:%=.venv/transformers-%/installed) ## The oldest and newest torch, and four releases of transformers; installs 6 GB
 	JOBS=$(JOBS) tests/versions/run $(OLDEST_VENV) .venv $(TRANSFORMERS_RELEASES:%=.venv/transformers-%)

@@ -6,7 +6,9 @@
 #include <openssl/x509v3.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "base/arith.h"
 #include "base/clock.h"
 #include "proto/address.h"
 #include "proto/tls.h"
@@ -82,13 +84,30 @@ static bool expect_host(SSL *ssl, const char *address)
     return *host.text && SSL_set1_host(ssl, host.text) && SSL_set_tlsext_host_name(ssl, host.text);
 }
 
+static bool trust_system_certificates(SSL_CTX *context)
+{
+#ifdef ATTND_OWN_OPENSSL
+    // The wheel's OpenSSL does not know where this system keeps them. These are the files of
+    // Debian, Alpine and Arch; of Red Hat; and of SUSE.
+    static const char *const bundles[] = {"/etc/ssl/certs/ca-certificates.crt",
+                                          "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+                                          "/etc/ssl/ca-bundle.pem"};
+    if (!secure_getenv(X509_get_default_cert_file_env()))
+        for (int i = 0; i < COUNT_OF(bundles); i++)
+            if (access(bundles[i], R_OK) == 0)
+                return SSL_CTX_set_default_verify_dir(context) &&
+                       SSL_CTX_load_verify_file(context, bundles[i]);
+#endif
+    return SSL_CTX_set_default_verify_paths(context);
+}
+
 static SSL_CTX *create_client_context(const char *ca, fault *why)
 {
     SSL_CTX *context = tls_create_context(TLS_client_method(), why);
     if (!context)
         return NULL;
     SSL_CTX_set_verify(context, SSL_VERIFY_PEER, NULL);
-    if (*ca ? SSL_CTX_load_verify_file(context, ca) : SSL_CTX_set_default_verify_paths(context))
+    if (*ca ? SSL_CTX_load_verify_file(context, ca) : trust_system_certificates(context))
         return context;
     fault_set(why, FAULT_INVALID_ARGUMENT, "cannot use the certificates of %s: %s",
               *ca ? ca : "the system", tls_take_error());

@@ -2,10 +2,11 @@
 #include "attn/cuda/decode_tables.h"
 #include "attn/cuda/gather.h"
 #include "attn/cuda/local_resident.h"
+#include "base/cuda_absent.h"
 
 int cuda_device_count(fault *why)
 {
-    fault_set(why, FAULT_UNAVAILABLE, "this attnd was built without CUDA");
+    fault_set(why, FAULT_UNAVAILABLE, CUDA_ABSENT);
     return 0;
 }
 

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "attn/cuda/images.h"
+#include "base/cuda_absent.h"
 
 static const char *const dtype_names[] = {"f16", "bf16"};
 
@@ -20,6 +21,9 @@ static bool load(const loader *l, const char *name)
     char full_name[32];
     snprintf(full_name, sizeof full_name, "%s%s", name, l->suffix);
     const char *image = attnd_kernels_cuda_image(full_name);
+    if (!image)
+        return FAIL(l->why, FAULT_UNSUPPORTED,
+                    "this attnd was built for other GPUs, without %s; " CUDA_REBUILD, full_name);
     cuda_kernel_table *table = l->table;
     bool ok = CUDA(l->why, cuModuleLoadData, &table->modules[table->module_count], image);
     table->module_count += ok;

@@ -1,12 +1,14 @@
 // gpu.h for a build without nvcc. No device is ever identified, so little else can be reached.
 #include "client/c/memory/gpu.h"
 
+#include "base/cuda_absent.h"
+
 // NOLINTBEGIN(readability-non-const-parameter,misc-unused-parameters)
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 static bool refuse(fault *why)
 {
-    return FAIL(why, FAULT_UNSUPPORTED, "this libattnd was built without CUDA");
+    return FAIL(why, FAULT_UNSUPPORTED, CUDA_ABSENT);
 }
 
 bool gpu_identify(int device, uuid_text *uuid, fault *why)

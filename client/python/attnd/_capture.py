@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from attnd import _library as lib
@@ -54,6 +52,8 @@ def save(arguments: Mapping[str, Any], report: "DataclassInstance") -> Path | No
 
 def load(path: Path) -> Capture:
     """Raises InvalidArgument, naming the file, unless it is a complete, readable capture."""
+    from safetensors import SafetensorError, safe_open
+
     try:
         with path.open("rb"):  # safetensors calls every failure to open "No such file"
             pass
@@ -120,6 +120,8 @@ def _save_in_free_slot(
 
 
 def _write(path: Path, arguments: Mapping[str, Any], report: "DataclassInstance") -> None:
+    from safetensors.torch import save_file  # only now, so that the rest needs torch alone
+
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     options = {name: x for name, x in arguments.items() if name not in tensors and x is not None}
     metadata = {

@@ -1,9 +1,4 @@
 # attnd._native.binding. It uses Python's stable ABI, so one build serves every Python from 3.10.
-find_package(Python3 3.10 QUIET COMPONENTS Interpreter Development.Module)
-if(NOT Python3_FOUND)
-  message(FATAL_ERROR "Building the Python package needs Python.h. On Debian or Ubuntu:\n"
-                      "  sudo apt-get install python3-dev")
-endif()
 add_library(binding MODULE checksum.c eager.c module.c request.c tensors.c)
 target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(binding PRIVATE libattnd Python3::Module)

@@ -186,7 +186,7 @@ def test_a_full_disk_warns_and_leaves_no_torn_file(client, folder, monkeypatch):
         assert not list(folder.glob("*.safetensors"))
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(_capture, "save_file", fill_the_disk)
+    monkeypatch.setattr("safetensors.torch.save_file", fill_the_disk)
     complaint, warning = fail()
     assert os.strerror(errno.ENOSPC) in str(complaint)
     assert warning.report.culprit == "q"

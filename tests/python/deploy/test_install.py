@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 import attnd
-from daemons import ROOT, succeed
+from daemons import ROOT, readme_example, succeed
 
 EXAMPLE = ROOT / "examples/decode.c"
 EXAMPLE_OUTPUT = """\
@@ -31,10 +31,6 @@ QUICKLY = ("-Ccmake.define.ATTND_GENERIC_TILES=ON", "-Ccmake.define.CMAKE_C_FLAG
 
 def run(*command, cwd=None, **variables):
     return succeed(*command, cwd=cwd, env=os.environ | variables).stdout
-
-
-def readme_example():
-    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +189,8 @@ print(attnd.__file__, os.readlink(f"/proc/{attnd.default_client().status()['pid'
 def test_a_wheel_runs_the_readme_s_example(tmp_path):
     kernels = f"-Ccmake.define.ATTND_CUDA_IMAGES={ROOT}/build/release/images"
     offline = ("--no-deps", "--no-index", "--no-build-isolation")
-    run(*PIP, "wheel", *offline, *QUICKLY, kernels, "-w", tmp_path, ROOT)
+    cuda = f"-Ccmake.define.ATTND_CUDA={(ROOT / 'build/release/images').exists()}"
+    run(*PIP, "wheel", *offline, *QUICKLY, cuda, kernels, "-w", tmp_path, ROOT)
     (wheel,) = tmp_path.glob(f"attnd-{attnd.__version__}-cp310-abi3-linux_*.whl")
     with zipfile.ZipFile(wheel) as files:
         binaries = [name for name in files.namelist() if files.read(name).startswith(b"\x7fELF")]

@@ -5,6 +5,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import time
@@ -188,6 +189,10 @@ def succeed(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def readme_example():
+    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 def eventually(condition):
