@@ -58,7 +58,8 @@ def inductor():
     results = {"train": with_gradients(layer, compiled(x))}
     layer.eval()
     with torch.inference_mode():
-        return results | {"eval": compiled(x), "launches": 3}
+        attend = torch.compile(torch.nn.functional.scaled_dot_product_attention, fullgraph=True)
+        return results | {"eval": compiled(x), "alone": attend(x, x, x), "launches": 4}
 
 
 def diffusers_flash():

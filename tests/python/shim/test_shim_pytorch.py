@@ -76,6 +76,24 @@ def test_a_causal_bias(compare):
     compare(lambda: sdpa(q[:, :, :3], k, v, causal_lower_right(3, 7)), 1)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients(compare):
+    gradient = torch.func.grad(lambda *inputs: sdpa(*inputs).square().sum())
+    compare(lambda: torch.vmap(gradient)(*qkv(3, 2, 4, 7, 8)), 1)
+
+
+def test_a_subclass_that_only_marks_a_tensor(compare):
+    class Marked(torch.Tensor):
+        pass
+
+    def run():
+        out = sdpa(*(x.as_subclass(Marked) for x in qkv()))
+        assert type(out) is Marked
+        return out.as_subclass(torch.Tensor)
+
+    compare(run, 1)
+
+
 def jagged():
     x = torch.nested.nested_tensor([torch.randn(n, 2, 8) for n in (3, 5)], layout=torch.jagged)
     return sdpa(*[x.transpose(1, 2)] * 3).values()
@@ -101,10 +119,9 @@ LEFT_TO_PYTORCH = {
     "dropout of 1": lambda: sdpa(*qkv(), dropout_p=1.0),
     "meta": lambda: sdpa(*qkv(device="meta")).shape,
     "jagged": jagged,
-    "a subclass": lambda: sdpa(*(TwoTensor(x, -x) for x in qkv())).b,
+    "a subclass with its own operators": lambda: sdpa(*(TwoTensor(x, -x) for x in qkv())).b,
     "second derivative under MATH": second_derivative,
     "forward mode": forward_mode,
-    "torch.func": lambda: torch.func.grad(lambda x: sdpa(x, x, x).sum())(torch.randn(2, 3, 4)),
 }
 
 
@@ -156,6 +173,12 @@ def test_a_converted_module_runs_on_attnd_and_still_without_it(launches, name):
     attnd.shim.uninstall()
     assert_close(converted(*inputs), expected)
     assert len(launches) == 1
+
+
+def test_a_decomposed_export_does_not_need_attnd():
+    attnd.shim.install(sdpa=True)
+    graph = torch.export.export(Causal(), tuple(qkv())).run_decompositions().graph
+    assert not any("attnd" in str(node.target) for node in graph.nodes)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -221,6 +244,12 @@ def test_transformer_encoder(compare, mode, masks):
     model, x = encoder(), torch.randn(3, 7, 32)
     with MODES[mode]():
         compare(lambda: model(x, *MASKS[masks]), 2)
+
+
+def test_the_fast_path_under_autocast(compare):
+    model, x = encoder(), torch.randn(3, 7, 32)
+    with torch.no_grad(), torch.autocast("cpu"):
+        compare(lambda: model(x, FUTURE), 2, tolerance=5e-2)
 
 
 def test_transformer_encoder_trains(compare):

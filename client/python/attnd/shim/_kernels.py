@@ -11,6 +11,7 @@ from attnd._call import Call, Options
 from attnd._errors import InvalidArgument, Unsupported
 from attnd._flash import unstack
 from attnd._operators import backward_op
+from attnd._symbolic import has_values
 
 
 def refuse(**arguments: object) -> None:
@@ -88,7 +89,7 @@ def _ends(name: str, used: Tensor | None, offsets: Tensor) -> Tensor:
 
 def can_read(numbers: Tensor) -> bool:
     """Whether a look at the values neither waits for a GPU nor breaks a graph."""
-    return numbers.is_cpu and not torch.compiler.is_compiling()
+    return numbers.is_cpu and has_values(numbers)
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ No Python name is patched. So it does not matter how or when a caller imported t
 TorchScript, torch.fx, export and tensor subclasses see PyTorch's own operator.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +24,7 @@ _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _FUSED_MHA = torch.ops.aten._native_multi_head_attention.default
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
-# Another subclass may implement PyTorch's operators and not attnd's.
-_PLAIN = frozenset({type(None), Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
+_PLAIN = frozenset({type(None), Tensor})
 # torch.compile's caches on disk must not hand a graph to a process that differs in the shim.
 _CACHE_TAG = "+attnd.shim"
 
@@ -35,12 +36,13 @@ def install() -> None:
     if _library is not None:
         return
     _library = torch.library.Library("aten", "IMPL")
-    # Inference mode skips the autograd keys.
-    for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
-        _library.impl(_SDPA, _sdpa, key)
-    _SDPA.py_impl(_COMPOSITE)(_sdpa)  # what torch.compile calls in inference mode
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        _library.impl(_SDPA, _decompose_sdpa, key)
+    _SDPA.py_impl(_COMPOSITE)(_decompose_sdpa)  # what a trace calls in inference mode
     # Every call passes this key just before PyTorch's kernel, which so stays within reach.
-    _library.impl(_FUSED_MHA, _fused_mha, "BackendSelect", with_keyset=True)
+    for operator, kernel in ((_SDPA, _sdpa), (_FUSED_MHA, _fused_mha)):
+        ahead = partial(_ahead_of_pytorch, operator, kernel)
+        _library.impl(operator, ahead, "BackendSelect", with_keyset=True)
     torch.compiler.config.cache_key_tag += _CACHE_TAG
 
 
@@ -58,13 +60,50 @@ def uninstall() -> None:
 
 def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """attnd stands in for the flash back end, so `sdpa_kernel` without that one gets PyTorch."""
+    kinds = {type(query), type(key), type(value), type(mask)}
     return (
-        _PLAIN.issuperset((type(query), type(key), type(value), type(mask)))
+        (kinds <= _PLAIN or all(map(_takes_subclass, kinds - _PLAIN)))
         and torch._C._get_flash_sdp_enabled()
-        and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
+        and not query.is_meta
         and why_unsupported(query, key, value) is None
     )
+
+
+def _takes_subclass(kind: Any) -> bool:
+    if kind in (FakeTensor, FunctionalTensor):
+        return not _is_exporting()  # an exported graph must not come to need attnd
+    # One that implements operators, as DTensor does, has its own plans for PyTorch's.
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _is_exporting() -> bool:
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    # Older releases mark the mode, and newer ones have the function.
+    return getattr(mode, "export", False) or getattr(torch.compiler, "is_exporting", bool)()
+
+
+def _decompose_sdpa(*arguments: Any, **keywords: Any) -> Any:
+    try:
+        if (out := _sdpa(*arguments, **keywords)) is not None:
+            return out
+    except InvalidArgument:
+        pass  # PyTorch takes the call, or raises its own error
+    return _SDPA._op_dk(_COMPOSITE, *arguments, **keywords)
+
+
+def _ahead_of_pytorch(
+    operator: Any, kernel: Callable[..., Any], keys: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    try:
+        if (result := kernel(*arguments, **keywords)) is not None:
+            return result
+    except InvalidArgument:
+        pass
+    return operator.redispatch(keys & _AFTER_BACKEND_SELECT, *arguments, **keywords)
+
+
+# ---- The kernels. Each returns None for a call that it leaves to PyTorch. ----
 
 
 def _sdpa(
@@ -75,28 +114,15 @@ def _sdpa(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **keywords: Any,
-) -> Any:
-    if dropout_p < 1 and _takes(query, key, value, attn_mask):
-        try:
-            return scaled_dot_product_attention(
-                query, key, value, attn_mask, dropout_p, is_causal, **keywords
-            )
-        except InvalidArgument:
-            pass  # PyTorch takes the call, or raises its own error
-    return _SDPA._op_dk(_COMPOSITE, query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+) -> Tensor | None:
+    if dropout_p >= 1 or not _takes(query, key, value, attn_mask):
+        return None
+    return scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, **keywords
+    )
 
 
-def _fused_mha(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-    """The fast path of MultiheadAttention and TransformerEncoder, which they take in inference."""
-    try:
-        if (out := _self_attention(*arguments)) is not None:
-            return out, None
-    except InvalidArgument:
-        pass
-    return _FUSED_MHA.redispatch(keys & _AFTER_BACKEND_SELECT, *arguments)
-
-
-def _self_attention(
+def _fused_mha(
     x: Tensor,
     key: Tensor,
     value: Tensor,
@@ -110,26 +136,36 @@ def _self_attention(
     need_weights: bool = True,
     _average_weights: bool = True,
     mask_type: int | None = None,
-) -> Tensor | None:
-    """None if the call is left to PyTorch. `x` is [batch, tokens, width], or nested."""
-    if need_weights or not (x is key is value and x.dim() == 3 and x.size(2) == width):
+) -> tuple[Tensor, None] | None:
+    """The fast path that MultiheadAttention and TransformerEncoder take in inference.
+
+    x, key and value are [batch, tokens, width], or nested. They are one tensor, unless autocast
+    has made three copies of it.
+    """
+    is_one = x is key is value
+    if need_weights or x.dim() != 3 or x.size(2) != width or not x.numel():
         return None
-    if x.is_nested and (mask is not None or not x.is_contiguous()):
+    if x.is_nested and not (is_one and mask is None and x.is_contiguous()):
         return None
     rows = x.values().view(-1, width) if x.is_nested else x
     head = rows.narrow(-1, 0, width // heads)  # of q's device, dtype and head size
-    if rows.is_meta or not (rows.numel() and _takes(head, head, head, mask)):
+    if not _takes(head, head, head, mask):
         return None
-    q, k, v = linear(rows, qkv_weight, qkv_bias).view(*rows.shape[:-1], 3, heads, -1).unbind(-3)
+    if is_one:
+        qkv = linear(rows, qkv_weight, qkv_bias)
+    else:
+        parts = map(linear, (x, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+        qkv = torch.cat(list(parts), -1)
+    q, k, v = qkv.view(*rows.shape[:-1], 3, heads, -1).unbind(-3)
     if x.is_nested:
         offsets = pad(x._nested_tensor_size()[:, 0].cumsum(0), (1, 0))
         out = attention(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
         layout = x._nested_tensor_size(), x._nested_tensor_strides(), offsets[:-1] * width
         buffer = linear(out.flatten(-2), out_weight, out_bias).flatten()
-        return torch._nested_view_from_buffer(buffer, *layout)
+        return torch._nested_view_from_buffer(buffer, *layout), None
     if mask is not None:
         mask = mask[:, None, None] if mask_type == 1 else mask  # 1 is a key padding mask
         for axis in range(mask.dim()):  # the caller has expanded it
             mask = mask if mask.stride(axis) else mask.narrow(axis, 0, 1)
         mask = mask == 0  # the fast path hides a key at any other value, even of a float mask
-    return linear(attention(q, k, v, mask=mask).flatten(-2), out_weight, out_bias)
+    return linear(attention(q, k, v, mask=mask).flatten(-2), out_weight, out_bias), None
