@@ -34,7 +34,7 @@ ANALYSER = $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$
 
 .PHONY: help setup packages llvm demo wheel check test test-c test-python test-emu test-emu-long test-large test-arm64 \
         run-emu-tests fuzz soak cuda-debug gpu-bundle lint format settings-docs \
-        test-install test-wheel test-versions test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
+        test-install test-wheel test-versions test-shim test-vllm test-deploy test-prometheus test-images bench bench-gpu bench-perplexity clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -69,6 +69,14 @@ build-asan: build-release
 	test -x $(VENV)/pip || $(PYTHON) -m venv .venv
 	$(VENV)/pip install --quiet --upgrade pip
 	$(VENV)/pip install $(IN_PLACE) --editable '.[dev]'
+	@touch $@
+
+# The libraries that test the shim. It sees .venv's packages, so PyTorch is not installed twice.
+.venv/shim/installed: | .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(VENV)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	    > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/attnd.pth"
+	$(@D)/bin/pip install --quiet timm diffusers 'transformers[serving]'
 	@touch $@
 
 # vLLM pins a PyTorch of its own.
@@ -157,6 +165,9 @@ test-wheel: setup wheel ## As root: the wheel, and an install from a git URL, in
 test-versions: setup $(OLDEST_VENV)/installed $(TRANSFORMERS_RELEASES:%=.venv/transformers-%/installed) ## The oldest and newest torch, and four releases of transformers; installs 6 GB
 	JOBS=$(JOBS) tests/versions/run $(OLDEST_VENV) .venv $(TRANSFORMERS_RELEASES:%=.venv/transformers-%)
 
+test-shim: setup .venv/shim/installed ## timm, diffusers and `transformers serve` on attnd.shim
+	OMP_NUM_THREADS=1 .venv/shim/bin/python -m pytest tests/shim
+
 test-vllm: setup .venv/vllm/installed ## The plug-in in vLLM itself, without a GPU; installs 9 GB
 	.venv/vllm/bin/pytest tests/vllm
 
@@ -219,6 +230,7 @@ bench: setup ## Time attnd against PyTorch, under many clients, and as it grows
 	@$(VENV)/python bench/run.py
 	@$(VENV)/python bench/service.py
 	@$(VENV)/python bench/growth.py
+	@$(VENV)/python bench/shim.py
 
 bench-gpu: setup ## Time kernels, calls and a model on a GPU, against PyTorch's flash and cuDNN kernels
 	@$(VENV)/python bench/gpu.py
