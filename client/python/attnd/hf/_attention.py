@@ -9,6 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from transformers.masking_utils import causal_mask_function
 
 import attnd
+from attnd._autograd import attend_eagerly
+from attnd._call import HEADS_FIRST, Call, Options
 
 from ._forward_pass import CachedStates, Keys, Values
 from ._mask import (
@@ -20,9 +22,9 @@ from ._mask import (
     read_score_options,
 )
 from ._mask_function import MaskSpec, spec_of
-from ._model import PACKING_ARGUMENTS
+from ._model import PACKING_ARGUMENTS, first_given
 from ._packed import find_samples
-from ._stateless import attend, attend_traced
+from ._stateless import attend, attend_by_column, attend_traced
 from ._tracing import is_traced
 from ._versions import MASKS_HAVE_SPARE_KEYS, unstated_scale
 
@@ -42,6 +44,9 @@ def attention(
         return cached(module, query, key, value, attention_mask, dropout, scaling, options), None
 
     given = spec_of(attention_mask)
+    plain = given and not dropout and not is_dynamo_compiling() and _SCORING.isdisjoint(options)
+    if given and plain and (out := _decode_plainly(query, key, value, given, scaling)) is not None:
+        return out, None
     spec, scores = _read_arguments(module, query, key, attention_mask, scaling, options)
     dropout = dropout if module.training else 0.0
     # Under autocast, rotary embeddings leave queries and keys wider than the values.
@@ -52,6 +57,8 @@ def attention(
 
     if spec.traced or is_dynamo_compiling():
         out = attend_traced(query, key, value, spec, scores, dropout, options)
+    elif query.shape[2] == 1 and not first_given(options, PACKING_ARGUMENTS):
+        out = attend_by_column(query, key, value, spec.for_decode, scores, dropout)
     else:
         if not (pattern := spec.pattern).checked:
             if (samples := find_samples(pattern, options)) is not None:
@@ -61,6 +68,29 @@ def attention(
     if given is None and attention_mask is not None and getattr(module, "is_causal", False):
         out = _fill_padding(out, attention_mask)
     return out, None
+
+
+def _decode_plainly(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: MaskSpec, scale: object
+) -> torch.Tensor | None:
+    """The usual decode step, in as little Python as can be. None if it is anything else.
+
+    A model's weights evict Python's code from the CPU's caches, and the general way then takes
+    longer than a short sequence's attention.
+    """
+    rows, _, queries, keys = spec.shape
+    if spec.traced or queries != 1 or type(scale) is not float:
+        return None
+    (left, right), filled, visible, _ = spec.for_decode
+    if not key.shape[2] == keys == filled or query.shape[:3:2] != (rows, 1):
+        return None
+    options = Options(scale, False, left, right, False, 0.0, 0.0, HEADS_FIRST)
+    call = Call(query, key, value, visible, None, None, None, None, None, None, options)
+    try:
+        outputs = attend_eagerly(call, False)
+    except attnd.InvalidArgument:  # the general way casts, or explains
+        return None
+    return outputs and outputs[0].transpose(1, 2)
 
 
 def _attend_cached(
@@ -165,6 +195,18 @@ UNSUPPORTED_OPTIONS = {
     "block_indices": "sparse attention",
     "head_mask": "masking whole heads",
 }
+
+# These and all others that attnd reads beside its own mask.
+_SCORING = frozenset(
+    [
+        *UNSUPPORTED_OPTIONS,
+        *PACKING_ARGUMENTS,
+        "softcap",
+        "s_aux",
+        "position_bias",
+        "output_attentions",
+    ]
+)
 
 
 def check_options(options: Mapping[str, Any]) -> None:

@@ -74,8 +74,7 @@ def check_no_segment_ids(mask: object) -> None:
 
 def check_no_right_padding(real: torch.Tensor) -> None:
     """Checks that the last column, from which the next token is drawn, has been computed."""
-    last = real[:, -1:]
-    if not last.all() and (real.any(1, keepdim=True) & ~last).any():
+    if real.shape[1] and not (last := real[:, -1]).all() and (real.any(1) & ~last).any():
         raise attnd.Unsupported(
             "attnd computes nothing at padding, so it cannot continue from right padding; "
             'use padding_side="left"'

@@ -17,10 +17,12 @@ import attnd
 from ._mask import (
     CAUSAL,
     FULL,
+    ColumnMask,
     MaskPattern,
     Window,
     check_no_right_padding,
     check_no_segment_ids,
+    evaluate,
 )
 from ._model import IMPLEMENTATION, by_name
 from ._placeholder import Placeholder
@@ -71,6 +73,21 @@ class MaskSpec:
             positions=self.positions,
             splits=self.splits,
         )
+
+    @cached_property
+    def for_decode(self) -> ColumnMask:
+        """With one query a row there are no samples to find, and no padding queries."""
+        rows, _, _, keys = self.shape
+        if self.window != FULL and self.window is not None:
+            keys = min(keys, int(self.first_query) + 1 - self.first_key)
+        visible = None
+        if self.padding is not None:
+            visible = self.padding[:, None, None, self.first_key : self.first_key + keys]
+        if self.window is None:
+            first = self.first_query, self.first_key
+            seen = evaluate(self.function, self.needs_vmap, (rows, 1, keys), *first, self.device)
+            visible = seen if visible is None else seen & visible
+        return ColumnMask(self.window or FULL, keys, visible, False)
 
     def __getitem__(self, index: Any) -> MaskSpec:
         """Allows `mask[:, :, -n:, :]`: Gemma 4 runs its last layers on the last tokens only."""
@@ -156,6 +173,8 @@ def describe_mask(
     if isinstance(q_offset, torch.Tensor):
         q_offset = q_offset.clone()  # the first layer's update of a static cache adds to it
 
+    device = device if isinstance(device, torch.device) else torch.device(device)
+
     real = attention_mask
     if real is not None:
         if real.ndim != 2:
@@ -175,7 +194,7 @@ def describe_mask(
         current_pass.mask_positions = None, False
     spec = MaskSpec(
         shape=(batch_size, 1, q_length, kv_length),
-        device=torch.device(device),
+        device=device,
         function=mask_function,
         window=window,
         padding=real,
@@ -190,8 +209,8 @@ def describe_mask(
     )
     if spec.traced:
         return spec
-    if real is not None:
-        check_no_right_padding(real[:, : int(q_offset)])
+    if real is not None and (past := int(q_offset)):
+        check_no_right_padding(real[:, :past])
     return Mask.of(spec)
 
 
@@ -257,7 +276,9 @@ def _watch(given: dict[str, Any]) -> dict[str, Any]:
     mask, positions = given["attention_mask"], given.get("position_ids")
     if isinstance(mask, torch.Tensor) and not is_traced(mask.device):
         check_no_segment_ids(mask)
-    if positions is None or positions.ndim != 2 or getattr(mask, "ndim", 2) != 2:
+    if positions is None or positions.ndim != 2 or positions.shape[1] == 1:
+        return given
+    if getattr(mask, "ndim", 2) != 2:
         return given
 
     # Here transformers would wrap the mask function in one that parts the samples, and so hide

@@ -24,7 +24,6 @@ from ._model import IMPLEMENTATION, PACKING_ARGUMENTS, by_name, first_given, tok
 from ._pack_checks import (
     VERDICTS,
     check_call,
-    in_probed_model,
     parameters,
     ranks_probe_together,
     without_probing,
@@ -73,21 +72,20 @@ def _forward(
         # A multimodal model hands the text's offsets to its image and audio encoders too.
         kwargs = {name: value for name, value in kwargs.items() if name not in PACKING_ARGUMENTS}
         return forward(*args, **kwargs)
-    if not uses_attnd(model):
-        return forward(*args, **kwargs)
-
     inputs = by_name(names, args, kwargs)
-    if model.config._attn_implementation == IMPLEMENTATION:
-        check_no_attention_weights(inputs)  # GPT-2 records them by a hook, and tells no layer
     tokens, marker = tokens_of(inputs), first_given(inputs, PACKING_ARGUMENTS)
+    # GPT-2 records attention weights by a hook, and tells no layer.
+    if inputs.get("output_attentions") and model.config._attn_implementation == IMPLEMENTATION:
+        check_no_attention_weights(inputs)
     if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2:
-        if marker and model.main_input_name != "input_ids" and not in_probed_model.get():
+        if marker and model.main_input_name != "input_ids" and uses_attnd(model):
             raise attnd.Unsupported(
                 f"{type(model).__name__} is given {marker} without input_ids or inputs_embeds, and "
                 "only tokens can be packed; pad the batch"
             )
         return forward(*args, **kwargs)
-    if not marker and tokens.shape[1] == 1:  # a decode step, where no position can restart
+    # In a decode step no position can restart.
+    if (not marker and tokens.shape[1] == 1) or not uses_attnd(model):
         return forward(*args, **kwargs)
 
     def run(replaced: dict[str, torch.Tensor], may_be_packed: bool) -> Any:

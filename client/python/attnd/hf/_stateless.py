@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd import _attention
+from attnd._attention import seed_for
+from attnd._call import HEADS_FIRST, Call, Options
 
 from ._mask import (
     FULL,
@@ -40,7 +43,7 @@ def attend(
     """Leaves the padding out if that pays. A mask or a bias is indexed by column, so keeps it."""
     packs = pattern.samples is not None or (query.shape[2] > _FEW_QUERIES and pattern.keys.padded)
     if not packs or pattern.window is None or _has_terms(scores):
-        return _by_column(query, key, value, pattern.by_column, scores, dropout)
+        return attend_by_column(query, key, value, pattern.by_column, scores, dropout)
 
     queries, keys = pattern.queries, pattern.keys
     out = attnd.attention(
@@ -96,10 +99,10 @@ def attend_traced(
     for part in parts:
         visible = part.to(query.device) if visible is None else visible & part.to(query.device)
     mask = ColumnMask(window or FULL, keys, visible, real is not None and window != FULL)
-    return _by_column(query, key, value, mask, scores, dropout)
+    return attend_by_column(query, key, value, mask, scores, dropout)
 
 
-def _by_column(
+def attend_by_column(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -113,15 +116,16 @@ def _by_column(
             if (grid := scores[name]) is not None:
                 scores = {**scores, name: grid[..., : mask.keys]}  # type: ignore[misc]
     scores = with_mask(scores, mask.visible)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if not mask.has_padding_queries:
-        out = attnd.attention(q, k, v, window_size=mask.window, dropout_p=dropout, **scores)
-        return out.contiguous()
-    out, lse = attnd.attention(
-        q, k, v, window_size=mask.window, dropout_p=dropout, return_lse=True, **scores
+    # As attnd.attention, but without the views that would put the tokens first.
+    options = Options.of(
+        scores["softmax_scale"], False, mask.window, scores["softcap"], dropout, axes=HEADS_FIRST
     )
-    blind = lse.detach().isneginf().transpose(1, 2)[..., None]
-    return out.masked_fill(blind, OUTPUT_AT_PADDING).contiguous()
+    call = Call(query, key, value, seed=seed_for(query, options, None), options=options)
+    call = call.with_modifiers(scores["mask"], scores["bias"], None, scores["sinks"])
+    out, lse = _attention.attend(call, mask.has_padding_queries)
+    if mask.has_padding_queries:
+        out = out.masked_fill(lse.detach().isneginf()[..., None], OUTPUT_AT_PADDING)
+    return out.transpose(1, 2).contiguous()
 
 
 def _has_terms(scores: ScoreOptions) -> bool:

@@ -5,8 +5,10 @@ import threading
 import torch
 from torch.compiler import is_compiling
 
+_MODES = torch._C._TorchDispatchModeKey
 
-def is_traced(device: torch.device | str) -> bool:
+
+def is_traced(device: torch.device) -> bool:
     """Whether Python cannot read the values of this pass's tensors, or must not depend on them.
 
     That is so under torch.compile, export, jit.trace and torch.func, for meta and fake tensors,
@@ -14,17 +16,14 @@ def is_traced(device: torch.device | str) -> bool:
     """
     if is_compiling():
         return True
-    kind = torch.device(device).type
     return (
-        kind == "meta"
+        (kind := device.type) == "meta"
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch._C._are_functorch_transforms_active()
-        or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+        or torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+        or torch._C._get_dispatch_mode(_MODES.PROXY) is not None
         or (kind == "cuda" and torch.cuda.is_current_stream_capturing())
     )
-
-
-_TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 class _Pass(threading.local):
