@@ -70,14 +70,14 @@ static void sanitize_message(ProtobufCMessage *message)
 }
 
 typedef struct {
-    char text[260];
+    char text[3 * MAX_NAME_BYTES + sizeof "/ ()"];
 } cache_label;
 
 static cache_label label_cache(const Attnd__CacheStats *cache)
 {
     cache_label label;
-    snprintf(label.text, sizeof label.text, "%s%s%s", cache->tenant, *cache->tenant ? "/" : "",
-             cache->name);
+    snprintf(label.text, sizeof label.text, *cache->model ? "%s%s%s (%s)" : "%s%s%s", cache->tenant,
+             *cache->tenant ? "/" : "", cache->name, cache->model);
     return label;
 }
 

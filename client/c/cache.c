@@ -47,13 +47,13 @@ attnd_code attnd_cache_open(attnd_client *client, const attnd_cache_config *conf
                                          .window = from->window,
                                          .latent = from->latent};
     }
-    Attnd__Request *request =
-        REQUEST(open_cache, OPEN_CACHE, .name = (char *)copy.name,
-                .fingerprint = (char *)copy.fingerprint, .dtype = (Attnd__Dtype)copy.dtype,
-                .page_size = copy.page_size, .max_tokens = copy.max_tokens,
-                .rollback = copy.rollback, .format = (Attnd__OpenCache__Format)copy.format,
-                .k_scale = copy.k_scale, .v_scale = copy.v_scale, .gpu = gpu.text,
-                .mapping = wire_mapping(client, copy.mapping), .n_layers = count, .layers = layers);
+    Attnd__Request *request = REQUEST(
+        open_cache, OPEN_CACHE, .name = (char *)copy.name, .fingerprint = (char *)copy.fingerprint,
+        .dtype = (Attnd__Dtype)copy.dtype, .page_size = copy.page_size,
+        .max_tokens = copy.max_tokens, .rollback = copy.rollback,
+        .format = (Attnd__OpenCache__Format)copy.format, .k_scale = copy.k_scale,
+        .v_scale = copy.v_scale, .gpu = gpu.text, .mapping = wire_mapping(client, copy.mapping),
+        .model = (char *)copy.model, .n_layers = count, .layers = layers);
     attnd_code code =
         client_request(client, request, (call_spec){REPLY(CACHE), .result = cache}, async);
     free(layers);

@@ -15,6 +15,7 @@ void describe_cache(named_cache *cache, Attnd__CacheStats *stats)
     attnd__cache_stats__init(stats);
     stats->id = cache->id;
     stats->name = cache->name;
+    stats->model = cache->model;
     stats->tenant = (char *)cache->tenant->name;
     stats->device = (char *)cache->kv->budget->backend->device;
     stats->page_size = cache->kv->config.page_size;
@@ -128,6 +129,7 @@ static bool decode_config(const Attnd__OpenCache *open, kv_config *config,
     }
     return text_check_name(open->name, "the cache's name", 1, why) &&
            text_check_name(open->fingerprint, "the fingerprint", 0, why) &&
+           text_check_name(open->model, "the model's name", 0, why) &&
            decode_dtype(open->dtype, "the cache", &config->dtype, why);
 }
 
@@ -144,6 +146,8 @@ bool command_open_cache(session *client, const request *req, fault *why)
     named_cache *cache =
         store_open_cache(&client->store_client, open->name, open->fingerprint, config,
                          (mapping_request){(int)open->mapping, client->is_unix}, device, why);
+    if (cache && *open->model)
+        snprintf(cache->model, sizeof cache->model, "%s", open->model);
     return cache && reply_with_cache(client, req, cache);
 }
 

@@ -25,6 +25,7 @@ typedef struct {
     uint64_t id;
     tenant *tenant;
     char name[MAX_NAME_BYTES + 1], fingerprint[MAX_NAME_BYTES + 1];
+    char model[MAX_NAME_BYTES + 1]; // only a label
     kv_cache *kv;
     int device;           // its index among the daemon's
     uuid_text mapped_gpu; // empty unless it is mapped on a GPU

@@ -484,12 +484,14 @@ typedef struct {
      * daemon has `--shard none`: a cache then lives on one GPU, and each GPU has its own names. */
     int64_t device;
     attnd_mapping mapping;
+    /* A label for `attnd status`, which shows the last that was given. It may be NULL. */
+    const char *model;
 } attnd_cache_config;
 
 #define ATTND_CACHE_CONFIG_INIT                                                                  \
     {                                                                                            \
         sizeof(attnd_cache_config), NULL, NULL, NULL, 0, sizeof(attnd_layer), ATTND_FLOAT32, 16, \
-            0, 0, ATTND_KV_AS_GIVEN, 0, 0, -1, ATTND_MAPPING_UNSTATED                            \
+            0, 0, ATTND_KV_AS_GIVEN, 0, 0, -1, ATTND_MAPPING_UNSTATED, NULL                      \
     }
 
 typedef struct {

@@ -80,6 +80,7 @@ class Client:
         latent: bool | Iterable[bool] = False,
         device: torch.device | str | None = None,
         mapped: bool | None = None,
+        model: str = "",
     ) -> Cache:
         """Creates the named cache, or opens it if it exists with the same arguments.
 
@@ -99,6 +100,8 @@ class Client:
         A `mapped` cache's steps run in this process, on the daemon's pages. Whoever maps it can
         read and spoil all of it, so all who open it must ask alike. With None it is mapped on a
         private daemon that can map it, and unmapped on any other.
+
+        `model` is only a label for `attnd status`, which shows the last that was given.
         """
         layers = int64("layers", layers)
         if not 1 <= layers <= _MAX_LAYERS:
@@ -130,6 +133,7 @@ class Client:
             v_scale=scale("v_scale", v_scale),
             device=_cuda.worker_gpu() if device is None else _cuda.index_of(device),
             mapping=_mapping(mapped),
+            model=text("model", model),
         )
         cache = ctypes.c_uint64()
         lib.run(lib.cache_open, self._connection.handle, ctypes.byref(config), ctypes.byref(cache))

@@ -74,6 +74,7 @@ class CacheConfig(_Sized):
         ("v_scale", ctypes.c_float),
         ("device", c_int64),
         ("mapping", c_int),
+        ("model", c_char_p),
     )
 
 

@@ -224,12 +224,21 @@ def test_status_shows_clients_and_caches(start_daemon, use):
     status = json.loads(run_attnd("status", "--json", "--address", daemon.tcp).stdout)
     assert (status["version"], status["pid"]) == (attnd.__version__, daemon.process.pid)
     assert (status["clients"], status["regions"], status["errors"]) == (2, 1, 0)
-    identity = {"id": 1, "device": "cpu", "tenant": "", "mapped": 0, "gpu": ""}
+    identity = {"id": 1, "device": "cpu", "tenant": "", "mapped": 0, "gpu": "", "model": ""}
     assert status["caches"] == [identity | vars(cache.stats())]
 
     lines = run_attnd("status", f"--address={daemon.unix}").stdout.splitlines()
     assert "3 threads, 0 jobs" in lines[3]
     assert lines[-1].removeprefix(name).split()[:4] == ["1", str(sequence.length), "3", "7"]
+
+
+def test_status_shows_the_last_model_that_a_cache_was_given(client):
+    for given, shown in [("first", "first"), ("%s é", "%s é"), ("", "%s é")]:
+        small_cache(client, "shared", model=given)
+        assert f"\nshared ({shown})  " in run_attnd("status", "--address", client.address).stdout
+    for bad in ("\033[2J", "x" * 129, 7):
+        with pytest.raises(attnd.InvalidArgument, match="model"):
+            small_cache(client, "shared", model=bad)
 
 
 def test_status_is_answered_while_a_job_runs(start_daemon):

@@ -56,6 +56,7 @@ class Store:
             rollback=self._rollback,
             device=model.device if model.device.type == "cuda" else "cpu",
             mapped=mapped,
+            model=_label(model),
         )
         # Clients share prefixes only under a fingerprint. Salts keep the models apart.
         self.cache = self._open(f"hf2-{self._name}", fingerprint="salted")
@@ -82,6 +83,13 @@ class Store:
                 f"the mask of layer {layer} is not confined to its sliding window of {window}, "
                 "beyond which keys are given up; make rollback None"
             )
+
+
+def _label(model: PreTrainedModel) -> str:
+    """Not a part of the cache's name, since workers may load one model from different paths."""
+    name = str(model.config.name_or_path or model.config.model_type)
+    printable = "".join(each if each.isprintable() else "?" for each in name)
+    return printable.encode()[-128:].decode(errors="ignore")  # the daemon's limit
 
 
 def digest(*parts: object) -> str:
