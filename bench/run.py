@@ -226,11 +226,13 @@ def compare_models(
     config = ours.config
     kv_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
-    def time_case(batch: int, context: int, new_tokens: int, target: float) -> Comparison:
+    def time_case(
+        batch: int, context: int, new_tokens: int, target: float, paged: bool = True
+    ) -> Comparison:
         prompt = torch.randint(config.vocab_size, (batch, context))
         with attnd.hf.Cache(ours, client=client) as cache:
             sides = (
-                decoder(ours, cache, prompt, new_tokens),
+                decoder(ours, cache if paged else DynamicCache(config=config), prompt, new_tokens),
                 decoder(peer, DynamicCache(config=peer.config), prompt, new_tokens),
             )
             check(*(side() for side in sides))
@@ -242,12 +244,15 @@ def compare_models(
             f"{batch * new_tokens / s:.1f} tokens/s" for s in (seconds, peer_seconds)
         )
         name = f"model, batch {batch} at {context}, {new_tokens} tokens"
+        name += "" if paged else ", no attnd cache"
         return Comparison(name, speed, peer_speed, peer_seconds / seconds, target, rate)
 
     return [
         time_case(8, 900, new_tokens=4, target=1.1),
         time_case(1, 32, new_tokens=8, target=0.98),
         time_case(1, 32, new_tokens=64, target=0.98),  # where a call's fixed costs count for less
+        time_case(8, 900, new_tokens=4, target=1.0, paged=False),
+        time_case(1, 32, new_tokens=16, target=1.0, paged=False),
     ]
 
 

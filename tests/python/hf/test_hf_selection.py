@@ -113,3 +113,8 @@ def test_a_model_whose_forward_was_bound_before_it_switched_is_guarded(unguard):
     model.forward = functools.partial(torch.no_grad()(model.forward))  # as accelerate wraps it
     model.set_attn_implementation("attnd")
     assert_guarded(model)
+
+
+def test_a_release_without_a_wrapped_method_fails_the_import():
+    with pytest.raises(ImportError, match="whose models have no renamed_method"):
+        attnd.hf._intercept._wrap("renamed_method", print)

@@ -10,16 +10,17 @@ Whatever cannot be computed as transformers would compute it raises `attnd.Unsup
 
 A model calls attnd at four points of a forward pass, and each sees only part of it:
 
-    model.forward     _intercept   opens a ForwardPass; commits if the model returns, else aborts
-      mask function   _mask        describes the padding and the window, once a pass
-      cache.update    _cache       takes a layer's new keys and values, and returns placeholders
-      attention       _attention   finds the pass through the placeholders, and calls the daemon
+    model.forward     _intercept       opens a ForwardPass, to commit if the model returns
+      mask function   _mask_function   describes the padding and the window, once a pass
+      cache.update    _cache           takes a layer's new keys and values, and returns placeholders
+      attention       _attention       finds the pass through the placeholders, and calls the daemon
 
-Without attnd's cache, as in training, only the mask function and attention run. The first layer to
-use a mask finds the samples of a packed batch (_packed), and the MaskPattern says whether offsets
-and a window can express the mask or a tensor has to. Before that, a wrapper of the model's
-forward() (_model_inputs) detects a packed batch and checks that the rest of the model keeps its
-samples apart (_probe). _intercept installs that wrapper when the model selects attnd.
+Without attnd's cache, as in training, only the mask function and attention run (_stateless). The
+first layer to use a mask finds the samples of a packed batch (_packed), and the MaskPattern (_mask)
+says whether offsets and a window can express the mask or a tensor has to. Before that, a wrapper of
+the model's forward() (_model_inputs) detects a packed batch and checks that the rest of the model
+keeps its samples apart (_pack_checks, _probe). _intercept installs that wrapper when the model
+selects attnd. In a traced pass (_tracing) those checks are an operator (_traced_inputs).
 
 `generate` (_generate) adds prefix caching. _prefix_sharing decides whether equal token ids mean
 equal keys, from a hash of the model (_model_hash, _hooks). If so, its cache sends the ids to the

@@ -100,7 +100,11 @@ def patch_pretrained_model() -> None:
 
 
 def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
-    method = getattr(PreTrainedModel, name)
+    if (method := getattr(PreTrainedModel, name, None)) is None:
+        raise ImportError(
+            f"attnd.hf does not support this release of transformers, whose models have no {name}: "
+            "upgrade attnd, or install an earlier transformers"
+        )
 
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
