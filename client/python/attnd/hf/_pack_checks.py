@@ -60,7 +60,8 @@ def check_call(
     if packing := detect_packing(inputs, tokens):
         _check_rules(model, inputs, packing)
     positions = inputs.get("position_ids")
-    packed = packing is not None or (isinstance(positions, torch.Tensor) and jumps(positions))
+    may_split = isinstance(positions, torch.Tensor) and cache_of(inputs) is None
+    packed = packing is not None or (may_split and jumps(positions))
     together = ranks_probe_together(model, inputs)
     if in_probed_model.get() or not (packing or together):
         return Checked(packed, None, {})

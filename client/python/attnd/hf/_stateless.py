@@ -153,6 +153,8 @@ def _samples(
         positions = options.get("position_ids") if spec.positions is None else spec.positions
     if not marker and (positions is None or positions.ndim != 2):
         return None
+    if queries != keys and spec.traced and not marker:  # cross-attention
+        return None
     if queries != keys:
         raise attnd.Unsupported(
             f"{marker or 'position_ids'} marks packed samples in {queries} columns and there are "
