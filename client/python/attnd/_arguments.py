@@ -43,12 +43,17 @@ def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Resul
     return compute()
 
 
+def has_tangent(*inputs: object) -> bool:
+    """Whether any of `inputs` has a forward-mode derivative."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs
+    )
+
+
 def needs_gradient(*inputs: object) -> bool:
     """Whether autograd records any of `inputs`. Refuses forward mode."""
-    if forward_ad._current_level >= 0 and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs
-    ):
-        raise Unsupported("attnd has no forward-mode derivative, such as torch.func.jvp needs")
+    if forward_ad._current_level >= 0 and has_tangent(*inputs):
+        raise Unsupported("attnd has no forward-mode derivative for this call or argument")
     if torch.is_grad_enabled():
         for x in inputs:
             if isinstance(x, Tensor) and x.requires_grad:

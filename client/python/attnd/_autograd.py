@@ -5,18 +5,17 @@ would not do: it cannot ask the kernel to save its state, and fails under torch.
 """
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.compiler import is_dynamo_compiling
 
-from attnd import _binding
-from attnd._arguments import check_constant, needs_gradient
+from attnd import _binding, _unfused
+from attnd._arguments import check_constant, has_tangent, needs_gradient
 from attnd._call import Call
 from attnd._default import local_transports
-from attnd._errors import Unsupported
 from attnd._operators import LIBRARY, OPERATOR_PAIRS, Operator, backward_op, report_backward
 from attnd._report import warn_or_raise
 from attnd._transport import Place
@@ -47,22 +46,42 @@ class AttndAttention(_Function):
 
 
 class AttndGradients(_Function):
-    """Likewise for the gradients, so that a second derivative is not taken for zero."""
+    """Likewise for the gradients, whose own derivatives come from the unfused formulas."""
 
     @staticmethod
-    def forward(_ctx: Any, *arguments: Any) -> Any:
-        """Takes the gradients, and then their inputs."""
-        return arguments[0]
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        """Takes dout, dlse, q, k, v, the bias, the sinks, the call and its gradients."""
+        dout, dlse, _, _, _, _, _, call, gradients = arguments
+        ctx.save_for_backward(dout, dlse, *call.tensors())
+        ctx.options = call.options
+        ctx.set_materialize_grads(False)
+        return gradients
 
     @staticmethod
-    def backward(_ctx: Any, *_gradients: Any) -> NoReturn:
-        raise Unsupported(
-            "attnd has no double backward: its gradients cannot be differentiated again"
-        )
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        dout, dlse, *fields = ctx.saved_tensors
+        call = Call._make((*fields, ctx.options))
+        _unfused.check_dense(call, "second")
+        given = dict(enumerate((dout, dlse, *_differentiable(call))))
+        used = {i: x for i, x in enumerate(incoming) if x is not None}
+
+        def gradients(varied: dict[int, Tensor]) -> dict[int, Any]:
+            dout, dlse, q, k, v, bias, sinks = (given | varied).values()
+            varied_call = call._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
+            results = _unfused.backward(varied_call, dout, dlse)  # type: ignore[arg-type]
+            return {i: results[i] for i in used}
+
+        varied = {i: x for i, x in given.items() if ctx.needs_input_grad[i]}
+        (found,) = torch.func.vjp(gradients, varied)[1](used) if used else ({},)
+        return *map(found.get, given), None, None
 
 
 _record = AttndAttention.apply
 _record_gradients = AttndGradients.apply
+
+
+def _differentiable(call: Call) -> tuple[Any, ...]:
+    return call.q, call.k, call.v, call.bias, call.sinks
 
 
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -117,11 +136,26 @@ def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
+def _detached(arguments: tuple[Any, ...]) -> list[Any]:
+    return [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+
+
+def _with_derivatives_of(unfused: Tensor | None, fused: Tensor) -> Tensor:
+    """The kernels' values. An output that is not wanted is empty, and stays so."""
+    if unfused is None or unfused.shape != fused.shape:
+        return fused
+    return fused + (unfused - unfused.detach())
+
+
 def _forward(forward: Operator, backward: Operator, keys: Any, save: bool, *arguments: Any) -> Any:
     """Only here is it known whether to save: not under vmap, nor when a program is exported."""
     call = Call.unflatten(arguments)
     check_constant("alibi_slopes", call.slopes)
-    inputs = call.q, call.k, call.v, call.bias, call.sinks
+    inputs = _differentiable(call)
+    if has_tangent(*inputs):
+        _unfused.check_dense(call, "forward-mode")
+        *results, saved = _below_autograd(forward, keys, save, *_detached(arguments))
+        return *map(_with_derivatives_of, _unfused.forward(call), results), saved
     if not needs_gradient(*inputs):
         return _below_autograd(forward, keys, save, *arguments)
     outputs = _below_autograd(forward, keys, True, *arguments)
@@ -130,11 +164,18 @@ def _forward(forward: Operator, backward: Operator, keys: Any, save: bool, *argu
 
 
 def _backward(backward: Operator, keys: Any, *arguments: Any) -> Any:
+    dout, dlse, _, _, *rest = arguments
+    call = Call.unflatten(rest)
+    inputs = dout, dlse, *_differentiable(call)
+    if has_tangent(*inputs):
+        _unfused.check_dense(call, "forward-mode")
+        results = _below_autograd(backward, keys, *_detached(arguments))
+        return tuple(map(_with_derivatives_of, _unfused.backward(call, dout, dlse), results))
     gradients = _below_autograd(backward, keys, *arguments)
-    if not needs_gradient(*arguments):
+    if not needs_gradient(*inputs):
         return gradients
     with enable_single_level_autograd_function():
-        return _record_gradients(gradients, *arguments)
+        return _record_gradients(*inputs, call, gradients)
 
 
 for _pair in OPERATOR_PAIRS:

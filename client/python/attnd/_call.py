@@ -213,9 +213,9 @@ def is_causal_bias(tensor: object) -> bool:
 
 
 def _with_rank(name: str, tensor: Tensor, rank: int) -> Tensor:
-    check_tensor(name, tensor)
     if is_causal_bias(tensor):
         raise Unsupported(f"{name} is a CausalBias, which holds no values; pass causal and align")
+    check_tensor(name, tensor)
     if tensor.dim() > rank:
         raise InvalidArgument(
             f"{name} has shape {list(tensor.shape)}; it must have at most {rank} axes"

@@ -13,8 +13,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from attnd._dropout import dropout_factors
+
 _SCORES_AT_ONCE = 1 << 20
-_LOW_32 = 0xFFFFFFFF
 
 Index = tuple[int | slice, ...]
 
@@ -289,22 +290,10 @@ class _Solver:
         return scores.masked_fill(hidden, -math.inf), cap_slope, size
 
     def _dropout(self, chunk: _Chunk) -> Tensor | float:
-        """Each weight's factor. One Philox block holds the draws of 8 keys that lie 16 apart."""
-        rate = torch.tensor(self.call.dropout_p, dtype=torch.float32).item()
-        if rate in (0, 1):
-            return 1 - rate
-        groups = torch.arange(math.ceil(len(self.k) / 128) * 16)
-        positions = chunk.positions[:, None] % (1 << 44)
-        words = _philox(
-            self.call.dropout_seed or 0,
-            groups & _LOW_32,
-            positions & _LOW_32,
-            chunk.head | (groups >> 32) << 20,
-            (self.part.sequence or 0) | (positions >> 32) << 20,
-        )
-        group, number = chunk.keys // 128 * 16 + chunk.keys % 16, chunk.keys % 128 // 16
-        draws = (words[:, group, number // 2] >> 16 * (number % 2)) & 0xFFFF
-        return (draws >= round(rate * 65536)).double() / (1 - rate)
+        rate, seed = self.call.dropout_p, self.call.dropout_seed or 0
+        indices = self.part.sequence or 0, chunk.head, chunk.positions[:, None]
+        factors = dropout_factors(rate, seed, *indices, len(self.k))
+        return factors[:, chunk.keys] if isinstance(factors, Tensor) else factors
 
     def _tile_index(self, x: Tensor, head: int, rows: Tensor, keys: Tensor) -> tuple[Tensor, ...]:
         """Where a mask or bias, or its gradient, broadcasts from. Each index is [rows, keys]."""
@@ -357,13 +346,3 @@ def _explain(subject: str, value: Tensor, dtype: torch.dtype) -> str:
         return f"{subject} is already {value.item()}"
     name = str(dtype).removeprefix("torch.")
     return f"{subject} is {value.item():.3g}; {name} ends at {torch.finfo(dtype).max:.3g}"
-
-
-def _philox(seed: int, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-    """Philox4x32-10 of the counter (a, b, c, d), as [..., 4]. Products wrap, keeping 64 bits."""
-    key_0, key_1 = seed & _LOW_32, seed >> 32
-    for _ in range(10):
-        x, y = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (word & _LOW_32 for word in (y >> 32 ^ b ^ key_0, y, x >> 32 ^ d ^ key_1, x))
-        key_0, key_1 = key_0 + 0x9E3779B9, key_1 + 0xBB67AE85
-    return torch.stack([a, b, c, d], -1)

@@ -122,6 +122,11 @@ def _backward_outputs(new: Allocator, wanted: Sequence[bool], call: Any) -> tupl
     )
 
 
+def _ordinary(output: Tensor | None) -> Tensor | None:
+    """In PyTorch's own memory. It cannot resize a storage in memory that a daemon shares."""
+    return output if output is None or output.untyped_storage().resizable() else output.clone()
+
+
 def _as_tensors(outputs: Sequence[Any]) -> tuple[Tensor, ...]:
     """An operator always returns tensors, so an output that is not wanted is an empty one."""
     return tuple(
@@ -184,7 +189,7 @@ def _forward_kernel(save: bool, *arguments: Any) -> tuple[Tensor, ...]:
     outputs = _forward_outputs(transport.new, call, save)
     if report := _run(transport, _binding.forward, call, (), outputs):
         warn_or_raise(report, call.as_keywords)
-    return _as_tensors(outputs)
+    return _as_tensors((*map(_ordinary, outputs[:2]), outputs[2]))
 
 
 def _fake_forward(save: bool, *arguments: Any) -> tuple[Tensor, ...]:
@@ -203,7 +208,7 @@ def _backward_kernel(
     outputs = _backward_outputs(transport.new, wanted, call)
     if report := _run(transport, _binding.backward, call, (saved, dout, dlse), outputs):
         report_backward(report, call, dout, dlse)
-    return _as_tensors(outputs)
+    return _as_tensors([*map(_ordinary, outputs)])
 
 
 def _fake_backward(

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
@@ -13,6 +12,7 @@ from attnd._arguments import check_tensor, flag, real
 from attnd._attention import attend, seed_for
 from attnd._call import HEADS_FIRST, Call, Options, broadcasts, in_context_parallel, is_causal_bias
 from attnd._errors import InvalidArgument, Unsupported
+from attnd._jagged import attend_jagged, is_jagged
 from attnd._symbolic import fx_node, is_fx_proxy, surely
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -43,6 +43,10 @@ def scaled_dot_product_attention(
     if batch := _plain_batch(query, key, value, enable_gqa):
         q, k, v = query, key, value
     else:
+        _check_supported(query, key, value)
+        if query.is_nested:
+            _head_counts(query.size(1), key.size(1), value.size(1), enable_gqa)
+            return attend_jagged(query, key, value, attn_mask, dropout_p, is_causal, scale)
         q, k, v, batch, shape = _as_one_batch(query, key, value, enable_gqa)
 
     mask = bias = None
@@ -62,12 +66,14 @@ def scaled_dot_product_attention(
     options = Options(scale, is_causal, -1, -1, top_left, 0.0, dropout_p, HEADS_FIRST)
     seed = seed_for(q, options, None) if dropout_p else None
     out, _ = attend(Call(q, k, v, mask, bias, None, None, None, None, seed, options), False)
-    if (shape is not None or dropout_p or attn_mask is not None) and _is_unfused(
-        query, key, value, attn_mask, dropout_p
+    # Where PyTorch has no fused kernel, its output is contiguous.
+    if shape is None:
+        is_right = out.is_contiguous() or _has_fused_options(k, v, attn_mask, dropout_p)
+        return out if is_right else out.contiguous()
+    if not (
+        _has_fused_shapes(query, key, value) and _has_fused_options(k, v, attn_mask, dropout_p)
     ):
         out = out.contiguous()
-    if shape is None:
-        return out
     if surely(shape[-1] == 0):
         out = out[..., :0]
     if len(shape) == 4 and not surely(shape[1] == 0):
@@ -84,60 +90,68 @@ def why_unsupported(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not (x.is_cpu or x.is_cuda or x.is_meta):
             return f"{name} is on {x.device}; attnd takes CPU and CUDA tensors"
-        if x.is_nested:
-            return f"{name} is nested; pack it for attnd.flash_attn_varlen_func"
-        if x.layout is not torch.strided:
+        if x.is_nested and not (is_jagged(query) and is_jagged(key) and is_jagged(value)):
+            return (
+                f"{name} is nested, so query, key and value must all have the jagged layout, as "
+                "[batch, heads, ragged tokens, dim] without lengths"
+            )
+        if x.layout is not torch.strided and not x.is_nested:
             return f"{name} is sparse; it must be a plain tensor"
         if x.dtype not in _DTYPES:
             return f"{name} has dtype {x.dtype}; it must be float32, float16 or bfloat16"
         if x.dim() and surely(x.shape[-1] > _MAX_HEAD_DIM):
             return f"{name}'s head size is over {_MAX_HEAD_DIM}"
-    if forward_ad._current_level >= 0:
-        return "attnd has no forward-mode derivative"
     if in_context_parallel():
         return "torch's context_parallel is in effect, and attnd would see only this rank's keys"
     return None
 
 
+def _check_supported(query: Tensor, key: Tensor, value: Tensor) -> None:
+    check_tensor("query", query)
+    check_tensor("key", key)
+    check_tensor("value", value)
+    if reason := why_unsupported(query, key, value):
+        raise Unsupported(reason)
+
+
 def _plain_batch(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
-    """The batch axis, if the three need no broadcasting and have one head size. Else no axis."""
+    """The batch axis, if the three need no broadcasting. Else no axis."""
     if is_dynamo_compiling() or not type(query) is type(key) is type(value) is Tensor:
         return ()
     if query.is_nested or key.is_nested or value.is_nested:
         return ()
     q, k, v = query.shape, key.shape, value.shape
-    if not (len(q) == len(k) == 4 and k == v and q[0] == k[0] and k[1] > 0 and k[3] > 0):
+    if not (len(q) == len(k) == 4 and q[0] == k[0] and 0 not in k):
+        return ()
+    if k != v and not (k[:-1] == v[:-1] and v[-1]):
         return ()
     return (q[0],) if q[1] == k[1] or (enable_gqa and q[1] > 0 and q[1] % k[1] == 0) else ()
 
 
-def _is_unfused(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
-) -> bool:
-    """Whether PyTorch has no fused kernel for the call, and so gives a contiguous output."""
-    rank = query.dim()
-    if not (rank == key.dim() == value.dim() and rank in (3, 4)):
-        return True
-    if rank == 4 and (
-        surely(query.shape[0] != key.shape[0]) or surely(query.shape[0] != value.shape[0])
-    ):
-        return True
-    if query.is_cuda:
+def _has_fused_shapes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) and len(q) in (3, 4)) or surely(k[-2] == 0):
         return False
-    if mask is not None and not is_causal_bias(mask) and (mask.requires_grad or mask.dim() == 3):
-        return True
-    return bool(dropout_p) or surely(query.shape[-1] != value.shape[-1])
+    return len(q) == 3 or not (surely(q[0] != k[0]) or surely(q[0] != v[0]))
+
+
+def _has_fused_options(k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
+    if k.stride(3) != 1 or v.stride(3) != 1:
+        return False
+    if dropout_p or k.shape[3] != v.shape[3]:
+        return k.is_cuda
+    return (
+        mask is None
+        or is_causal_bias(mask)
+        or k.is_cuda
+        or not (mask.requires_grad or mask.dim() == 3)
+    )
 
 
 def _as_one_batch(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...], tuple[int, ...]]:
     """The three as [batch, heads, tokens, dim], then the batch's axes and the output's shape."""
-    check_tensor("query", query)
-    check_tensor("key", key)
-    check_tensor("value", value)
-    if reason := why_unsupported(query, key, value):
-        raise Unsupported(reason)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < 2:
             raise InvalidArgument(

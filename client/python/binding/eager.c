@@ -47,12 +47,8 @@ static bool out_is_like_q(const request *r)
     const attnd_tensor *q = &r->attention.q;
     const attnd_tensor *v = &r->attention.v;
     int last = r->cu_q || r->on_gpu.cu_seqlens_q ? 2 : 3;
-    bool alike = q->rank == last + 1 && r->attention.k.rank == q->rank && v->rank == q->rank &&
-                 q->shape[last] == v->shape[last] && q->strides[last] == 1;
-    for (int axis = 1; axis < last && alike; axis++)
-        alike = q->strides[axis] > 0 &&
-                (q->shape[0] == 1 || q->shape[axis] == 1 || q->strides[0] >= q->strides[axis]);
-    return alike;
+    return q->rank == last + 1 && r->attention.k.rank == q->rank && v->rank == q->rank &&
+           q->shape[last] == v->shape[last] && q->strides[last] == 1;
 }
 
 // Call request_end after a failure too.

@@ -137,8 +137,6 @@ def test_a_nan_report_counts_the_sequences_of_all_samples():
 
 def test_what_has_no_derivative_is_refused_rather_than_taken_for_zero():
     x = torch.randn(1, 5, 2, 8)
-    with pytest.raises(attnd.Unsupported, match="forward-mode"):
-        torch.func.jvp(vmap(lambda y: attnd.attention(y, y, y)), (x[None],), (x[None],))
     with_slopes = vmap(lambda slopes: attnd.attention(x, x, x, alibi_slopes=slopes))
     with pytest.raises(attnd.Unsupported, match="alibi_slopes requires grad"):
         grad(lambda slopes: with_slopes(slopes).sum())(torch.ones(3, 2))

@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch._functorch import config as functorch
 from torch._inductor import config as inductor
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -266,19 +265,6 @@ def test_changing_an_input_before_backward_is_noticed(client):
     k.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
-
-
-def test_a_second_derivative_is_refused_rather_than_taken_for_zero(client):
-    x = trainable(1, 5, 1, 8)
-    (gradient,) = torch.autograd.grad(attnd.flash_attn_func(x, x, x).sum(), x, create_graph=True)
-    with pytest.raises(attnd.Unsupported, match=r"second|twice|double"):
-        (gradient.square().sum() + x.sum()).backward()
-
-
-def test_forward_mode_is_refused_rather_than_taken_for_zero(client):
-    x = torch.randn(1, 5, 1, 8)
-    with forward_ad.dual_level(), pytest.raises(attnd.Unsupported, match=r"forward.mode"):
-        attnd.flash_attn_func(x, x, forward_ad.make_dual(x, x))
 
 
 @pytest.mark.parametrize("daemons", ["private", "shared"])

@@ -173,3 +173,53 @@ def test_what_pytorch_refuses_is_refused(client, tensors, options, words):
         torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
     with pytest.raises(attnd.InvalidArgument, match=words):
         attnd.scaled_dot_product_attention(*tensors, **options)
+
+
+def test_a_head_size_of_zero(client):
+    q, k, v = inputs((2, 3), (2, 3))
+    assert_agrees(q[..., :0], k[..., :0], v, is_causal=True, scale=1.0)
+    assert_agrees(q, k, v[..., :0])
+    assert_agrees(q[0, ..., :0], k[0, ..., :0], v[0, ..., :0])
+
+
+def jagged(values, offsets):
+    return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+
+
+def test_jagged_tensors_attend_within_each_sequence(client):
+    q_offsets, k_offsets = torch.tensor([0, 3, 4, 9]), torch.tensor([0, 5, 7, 11])
+    options = {"is_causal": True, "enable_gqa": True, "scale": 0.5}
+
+    def nested(q, k, v):
+        query = jagged(q, q_offsets)
+        out = attnd.scaled_dot_product_attention(
+            query, jagged(k, k_offsets), jagged(v, k_offsets), **options
+        )
+        return (out + query).transpose(1, 2).values()
+
+    def one_by_one(q, k, v):
+        parts = zip(q.split([3, 1, 5]), k.split([5, 2, 4]), v.split([5, 2, 4]), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        outs = [attend(*(x.transpose(0, 1) for x in part), **options) for part in parts]
+        return torch.cat(outs, 1).transpose(0, 1) + q
+
+    tensors = torch.randn(9, 4, 8), torch.randn(11, 2, 8), torch.randn(11, 2, 8)
+    ours, expected = (results(f, tensors, torch.float32, {}) for f in (nested, one_by_one))
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda x: x.double(), "query has dtype torch.float64"),
+        (lambda x: x.repeat(1, 1, 73), "head size is over 576"),
+        (lambda x: x.to_sparse(), "query is sparse"),
+        (lambda x: torch.nested.nested_tensor([x]), "jagged layout"),
+        (lambda x: jagged(x, torch.tensor([0, 2])).transpose(1, 2), "ragged tokens"),
+    ],
+)
+def test_what_only_pytorch_takes_is_refused_by_name(make, words):
+    x = make(torch.ones(2, 3, 8))
+    with pytest.raises(attnd.Unsupported, match=words):
+        attnd.scaled_dot_product_attention(x, x, x)
