@@ -68,12 +68,12 @@ class AttndGradients(_Function):
         def gradients(varied: dict[int, Tensor]) -> dict[int, Any]:
             dout, dlse, q, k, v, bias, sinks = (given | varied).values()
             varied_call = call._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
-            results = _unfused.backward(varied_call, dout, dlse)  # type: ignore[arg-type]
+            results = _unfused.backward(varied_call, dout, dlse)
             return {i: results[i] for i in used}
 
         varied = {i: x for i, x in given.items() if ctx.needs_input_grad[i]}
         (found,) = torch.func.vjp(gradients, varied)[1](used) if used else ({},)
-        return *map(found.get, given), None, None
+        return *(found.get(i) for i in given), None, None
 
 
 _record = AttndAttention.apply

@@ -245,4 +245,3 @@ def _define_pair(prefix: str, capturable: bool) -> tuple[Operator, Operator]:
 # There are two pairs, since a tag belongs to an operator and only some calls can be captured.
 OPERATOR_PAIRS = _define_pair("", capturable=False), _define_pair("capturable_", capturable=True)
 (forward_op, backward_op), (capturable_forward_op, _) = OPERATOR_PAIRS
-_backward_op = backward_op

@@ -43,9 +43,10 @@ def attend_and_check():
 
 
 def filled(value, size=1 << 20):
-    """An output of `size` bytes."""
+    """An output of `size` bytes, of a call that leaves it in shared memory."""
     v = torch.full((1, 1, 1, 256), float(value))
-    return attnd.flash_attn_func(torch.zeros(1).expand(1, size // 1024, 1, 1), v[..., :1], v)
+    q = torch.zeros(1).expand(1, size // 1024, 1, 1)
+    return attnd.flash_attn_with_kvcache(q, v[..., :1], v)
 
 
 def attend_forever():
