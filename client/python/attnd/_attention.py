@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
@@ -162,11 +163,18 @@ def seed_for(q: object, options: Options, seed: int | None) -> Tensor | None:
     """For a CUDA graph it is on the GPU, so that each replay draws anew."""
     if not options.dropout_p:
         return None
+    if not is_dynamo_compiling() and isinstance(q, FakeTensor):
+        with q.fake_mode:  # which need not be active
+            return _new_seed(torch.device("cpu"), seed)
     device = torch.device("cpu")
     if isinstance(q, Tensor) and (
         q.is_meta or _is_compiled_for_capture(q) or _is_being_captured(q)
     ):
         device = q.device
+    return _new_seed(device, seed)
+
+
+def _new_seed(device: torch.device, seed: int | None) -> Tensor:
     if seed is None:
         return torch.randint(_SEED_LIMIT, (), device=device)
     if int64("dropout_seed", seed) < 0:

@@ -46,6 +46,14 @@ def test_a_dry_run_gives_the_shapes_and_strides_and_draws_nothing(dry):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_fake_tensors_need_neither_their_mode_nor_their_device(device):
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 5, 8, device=device)
+    out = ours(x, x, x, dropout_p=0.5)
+    assert (out.shape, out.device) == (x.shape, x.device)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
