@@ -72,7 +72,7 @@ class AttndGradients(_Function):
             return {i: results[i] for i in used}
 
         varied = {i: x for i, x in given.items() if ctx.needs_input_grad[i]}
-        (found,) = torch.func.vjp(gradients, varied)[1](used) if used else ({},)
+        found: dict[int, Tensor] = torch.func.vjp(gradients, varied)[1](used)[0] if used else {}
         return *(found.get(i) for i in given), None, None
 
 
