@@ -276,4 +276,26 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable)
     return RUN(cuGraphExecDestroy, executable);
 }
 
+// ---- CUDA 12's names, for an older PyTorch ----
+
+#pragma GCC visibility push(default)
+__typeof__(cudaGetDeviceProperties) cudaGetDeviceProperties_v2;
+cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
+                                        unsigned long long *id, cudaGraph_t *graph,
+                                        const cudaGraphNode_t **nodes, size_t *count);
+#pragma GCC visibility pop
+
+// CUDA 12's structure is longer, and the same as far as `minor`.
+cudaError_t cudaGetDeviceProperties_v2(struct cudaDeviceProp *properties, int device)
+{
+    return cudaGetDeviceProperties(properties, device);
+}
+
+cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
+                                        unsigned long long *id, cudaGraph_t *graph,
+                                        const cudaGraphNode_t **nodes, size_t *count)
+{
+    return cudaStreamGetCaptureInfo(stream, status, id, graph, nodes, NULL, count);
+}
+
 // NOLINTEND(readability-inconsistent-declaration-parameter-name,readability-non-const-parameter)

@@ -23,8 +23,9 @@ def run_on_emulator(*names, **settings):
 
 def test_pytorchs_cuda_tensors_on_the_emulator(tmp_path):
     chip = {"EMU_CHIP": "sm_90"} if KERNELS else {}  # the daemon's, since bits are compared
-    names = "device_torch", "device_local", "device_mapped", "device_nan", "torch_graphs"
-    run_on_emulator(*names, "device_fp8", EMU_DEVICES=2, EMU_TRACE=tmp_path, **chip)
+    names = "device_torch", "device_local", "device_mapped", "device_nan", "device_fp8"
+    # The graphs come last, since PyTorch 2.6 cannot capture again after a capture has failed.
+    run_on_emulator(*names, "torch_graphs", EMU_DEVICES=2, EMU_TRACE=tmp_path, **chip)
 
 
 def test_offsets_on_an_emulated_hopper():

@@ -45,8 +45,8 @@ def environment(**emulator_settings):
     variables = cuda_environment(**emulator_settings)
     if REAL_GPU:
         return variables
-    if not (torch.version.cuda or "").startswith("13."):
-        pytest.skip("the runtime's twin needs a PyTorch that is built for CUDA 13")
+    if not (torch.version.cuda or "").startswith(("12.", "13.")):
+        pytest.skip("the runtime's twin needs a PyTorch that is built for CUDA 12 or 13")
     return variables | {"LD_PRELOAD": str(EMULATOR / "libcudart_twin.so")}
 
 
