@@ -17,7 +17,7 @@ from ._adapters import ActiveAdapters, active_adapters, adapter_layers
 from ._forward_pass import ForwardPass
 from ._intercept import Transactional, intercept_forward
 from ._mask import check_no_segment_ids
-from ._model import tokens_of
+from ._model import PACKING_ARGUMENTS, first_given, tokens_of
 from ._model_hash import WeightVersions, hash_weights
 from ._packed import restarts
 from ._store import Batch, Store
@@ -256,7 +256,8 @@ def _running_generation() -> object:
 
 _FED_AGAIN = (
     "are cached tokens being fed again? generate() does that when the whole prompt is cached, and "
-    "when assisted decoding starts from a cache that is not empty; crop() or reset() it first"
+    "when assisted decoding, or before transformers 5.23 a chunked prefill, starts from a cache "
+    "that is not empty; crop() or reset() it first"
 )
 
 
@@ -276,6 +277,9 @@ def check_inputs(inputs: Mapping[str, Any], cached: torch.Tensor) -> None:
             "batch_repeat_interleave() first"
         )
 
+    if name := first_given(inputs, PACKING_ARGUMENTS):  # not every model passes them on
+        raise attnd.Unsupported(f"attnd.hf.Cache does not support packed samples ({name})")
+
     mask = inputs.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == 2:
         check_no_segment_ids(mask)
@@ -284,7 +288,8 @@ def check_inputs(inputs: Mapping[str, Any], cached: torch.Tensor) -> None:
                 f"attention_mask has {mask.shape[1]} columns for {past} cached and {new} new "
                 f"tokens: {_FED_AGAIN}"
             )
-        real = mask[:, past:].bool()
+        # A model that builds a 4-D mask of its own has had its padding cached too.
+        cached, real = mask.bool().split([past, new], 1)
     else:
         real = tokens.new_ones(rows, new, dtype=torch.bool)
 

@@ -71,7 +71,8 @@ def cached_layers(model: PreTrainedModel) -> dict[int, Layer]:
                 f"attnd.hf.Cache holds only keys and values, and layer {index} is {kind}"
             )
         head_dim = (
-            getattr(layer_config, "head_dim", None)
+            getattr(layer_config, "qk_head_dim", None)
+            or getattr(layer_config, "head_dim", None)
             or layer_config.hidden_size // layer_config.num_attention_heads
         )
         layers[index] = Layer(

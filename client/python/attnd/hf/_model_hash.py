@@ -25,7 +25,7 @@ from ._model import IMPLEMENTATION, modules_in, parameters_in
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, torch.dtype}
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
-_LIBRARIES = {"attnd", "torch", "transformers", *sys.stdlib_module_names}
+_LIBRARIES = {"attnd", "kernels", "torch", "transformers", *sys.stdlib_module_names}
 _LAYER_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 
 # Attributes that no key depends on, and that differ between equal models or change with their use.

@@ -222,8 +222,8 @@ class SharingBatch(Batch):
     def check_pattern(self, pattern: MaskPattern) -> None:
         if not pattern.is_causal:
             raise attnd.Unsupported(
-                "the model's attention is not causal, so a prefix's keys depend on what follows; "
-                "leave out model_id"
+                "the model's attention is not causal, or has a mask of the model's own making, so "
+                "a prefix's keys may depend on what follows; leave out model_id"
             )
 
     def select(self, rows: list[int]) -> None:
