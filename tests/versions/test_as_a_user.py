@@ -15,6 +15,7 @@ import attnd
 import attnd.hf
 from tiny_models import (
     IGNORED,
+    VOCABULARY,
     assert_close,
     assert_same_generation,
     assert_same_gradients,
@@ -91,7 +92,7 @@ SEARCHES = {
     "sampling": {"do_sample": True, "num_return_sequences": 2},
     "beams": {"num_beams": 3},
     "chunked prefill": {"prefill_chunk_size": 4},
-    "prompt lookup": {"prompt_lookup_num_tokens": 3},
+    "prompt lookup": {"prompt_lookup_num_tokens": 3, "eos_token_id": VOCABULARY},  # 4.57 needs one
     "assistant": {},
 }
 

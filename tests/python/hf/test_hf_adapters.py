@@ -93,3 +93,13 @@ def test_prompt_tuning_is_refused_a_pack_whose_positions_it_would_drop():
         model(**packed)
     model(**collated(segmented("1111")))
     eager(**packed)
+
+
+def test_a_wrapper_is_left_alone_until_its_model_switches_to_attnd():
+    model, packed = PromptTuned(build("llama", "sdpa")), collated(segmented(*ROWS))
+    assert not model._forward_pre_hooks
+    for _ in range(2):
+        model.base_model.set_attn_implementation("attnd")
+    assert len(model._forward_pre_hooks) == 1
+    with pytest.raises(attnd.Unsupported, match="virtual tokens"):
+        model(**packed)

@@ -89,10 +89,16 @@ def test_assisted_decoding_takes_back_rejected_drafts(family, drafter, monkeypat
         options = {"prompt_lookup_num_tokens": 3}
 
     with attnd.hf.Cache(model) as cache:
-        crops, crop = [], cache.crop
-        monkeypatch.setattr(cache, "crop", lambda count: (crops.append(count), crop(count)))
+        dropped, crop = [], cache.crop
+
+        def counting_crop(argument):
+            before = cache.get_seq_length()
+            crop(argument)
+            dropped.append(before - cache.get_seq_length())
+
+        monkeypatch.setattr(cache, "crop", counting_crop)
         actual = generate(model, inputs, cache=cache, **options)
-        assert min(crops) < 0
+        assert max(dropped) > 0
         assert cache.stats().tokens == actual.sequences.shape[1] - 1
     assert_same_generation(actual, generate(eager, inputs))
 
@@ -153,7 +159,7 @@ def test_the_inner_model_and_a_direct_call_of_forward_use_the_cache_too():
     (model, eager), ids = twins("llama"), batch(*ALONE)["input_ids"]
     with attnd.hf.Cache(model) as cache:
         model.model(ids[:, :5], None, None, cache)
-        assert_close(model.forward(ids[:, 5:], cache=cache).logits, eager(ids).logits[:, 5:])
+        assert_close(model.forward(ids[:, 5:], None, None, cache).logits, eager(ids).logits[:, 5:])
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")

@@ -68,7 +68,9 @@ def by_positions(inputs):
 
 
 def collated(inputs, **options):
-    return DataCollatorWithFlattening(**options)([{"input_ids": ids} for ids in samples(inputs)])
+    return DataCollatorWithFlattening(**options)(
+        [{"input_ids": ids.tolist()} for ids in samples(inputs)]
+    )
 
 
 WAYS = {

@@ -337,6 +337,7 @@ def test_a_failure_of_the_daemon_is_no_verdict_on_the_model(monkeypatch):
     assert_same_gradients(actual, alone(eager, inputs, causal=False))
 
 
+@fsdp_worker.needs_fsdp2
 def test_sharded_ranks_stay_in_step_when_only_one_has_a_pack(daemon, tmp_path):
     variables = {"GLOO_SOCKET_IFNAME": "lo", "ATTND_ADDRESS": daemon.unix, "ATTND_SPAWN": "never"}
     command = [sys.executable, fsdp_worker.__file__, tmp_path]

@@ -233,7 +233,7 @@ def test_a_layer_that_ignores_what_update_returns_is_refused(monkeypatch):
     cache = attnd.hf.Cache(model)
     update = cache.update
 
-    def careless(key, value, layer, **_):
+    def careless(key, value, layer, *_, **__):
         returned = update(key, value, layer)
         return returned if layer == 0 else (key, value)
 

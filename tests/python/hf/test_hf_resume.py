@@ -109,7 +109,7 @@ def test_a_successor_may_die_while_it_takes_back_the_last_token(named, monkeypat
 
 
 @pytest.mark.parametrize(
-    "limits", [{"max_length": 20}, {"max_new_tokens": 12, "min_new_tokens": 7}], ids=str
+    "limits", [{"max_length": 21}, {"max_new_tokens": 12, "min_new_tokens": 7}], ids=str
 )
 def test_limits_count_from_the_prompt_and_not_from_the_takeover(named, limits):
     (model, eager), ids = twins("llama"), batch("x" * 9)["input_ids"]

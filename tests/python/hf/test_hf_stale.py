@@ -20,6 +20,7 @@ from transformers.models.llama import modeling_llama
 import attnd
 import attnd.hf
 from attnd import _checksum
+from fsdp_worker import needs_fsdp2
 from tiny_models import assert_same_generation, batch, build, generate, generate_shared, twins
 
 pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("error:attnd")]
@@ -297,7 +298,7 @@ def first_of(ranks):
 
 
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
-@pytest.mark.parametrize("how", ["fsdp1", "fsdp2", "dtensor"])
+@pytest.mark.parametrize("how", ["fsdp1", pytest.param("fsdp2", marks=needs_fsdp2), "dtensor"])
 def test_a_sharded_model_shares_nothing(shared, how):
     model = build("llama")
     with first_of(1) as mesh:

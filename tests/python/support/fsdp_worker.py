@@ -4,6 +4,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
@@ -11,6 +12,10 @@ from torch.distributed.fsdp import fully_shard
 from tiny_models import batch, build
 
 POSITIONS = ([0, 1, 2, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5, 6])
+
+needs_fsdp2 = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this PyTorch's FSDP2 needs a GPU"
+)
 
 
 def backward(model, rank):
