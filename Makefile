@@ -88,7 +88,7 @@ build-asan: build-release
 
 $(OLDEST_VENV)/installed:
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==$(OLDEST_TORCH) numpy protobuf pytest pytest-xdist pyyaml safetensors
+	$(@D)/bin/pip install --quiet torch==$(OLDEST_TORCH) matplotlib protobuf pytest pytest-xdist pyyaml safetensors
 	@touch $@
 
 # A folder for PYTHONPATH, so that all share a torch. Each brings the `kernels` that it can import,
