@@ -9,6 +9,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ import pytest
 import scenarios
 import torch
 
-from daemons import Daemon, eventually
+from daemons import Daemon
 
 SHIM = sys.executable, "-m", "attnd.shim"
 TRANSFORMERS = sys.executable, "-m", "transformers.cli.transformers"
@@ -27,6 +28,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def daemon(tmp_path, monkeypatch):
     with Daemon(tmp_path, "--device", "cpu", "--threads", "1") as running:
         monkeypatch.setenv("ATTND_ADDRESS", running.unix)
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
         yield running
 
 
@@ -69,7 +71,10 @@ def served(prefix, *flags):
             return client.connect_ex(("127.0.0.1", port)) == 0
 
     try:
-        eventually(is_listening)
+        deadline = time.monotonic() + 600  # it may have to download the model
+        while not is_listening():
+            assert time.monotonic() < deadline, "the server never listened"
+            time.sleep(0.2)
         yield ask
     finally:
         server.terminate()

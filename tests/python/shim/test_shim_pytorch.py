@@ -66,6 +66,16 @@ def test_gradients_reach_a_bias_and_grouped_heads(compare):
     compare(lambda: with_gradients(grouped, *qkv(), torch.randn(4, 7, 7)), 1)
 
 
+def test_a_second_derivative_that_pytorch_has(compare):
+    def run():
+        q, k, v = qkv(requires_grad=True)
+        out = sdpa(q, k, v[..., :4])  # for which PyTorch picks its math back end
+        (dq,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+        return torch.autograd.grad(dq.square().sum(), (q, k, v))
+
+    compare(run, 1)
+
+
 def test_autocast(compare):
     with torch.autocast("cpu"):
         compare(lambda: with_gradients(Causal(), *qkv()), 1, tolerance=3e-2)
@@ -116,7 +126,7 @@ def forward_mode():
 LEFT_TO_PYTORCH = {
     "float64": lambda: with_gradients(sdpa, *qkv(dtype=torch.float64)),
     "a wide head": lambda: with_gradients(sdpa, *qkv(1, 1, 3, 600)),
-    "dropout of 1": lambda: sdpa(*qkv(), dropout_p=1.0),
+    "an infinite scale": lambda: sdpa(*qkv(), scale=torch.inf).isnan(),
     "meta": lambda: sdpa(*qkv(device="meta")).shape,
     "jagged": jagged,
     "a subclass with its own operators": lambda: sdpa(*(TwoTensor(x, -x) for x in qkv())).b,

@@ -18,6 +18,7 @@ from torch.nn.functional import linear, pad
 
 from attnd._attention import attention
 from attnd._errors import InvalidArgument
+from attnd._library import VERSION
 from attnd._sdpa import scaled_dot_product_attention, why_unsupported
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -26,7 +27,7 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _PLAIN = frozenset({type(None), Tensor})
 # torch.compile's caches on disk must not hand a graph to a process that differs in the shim.
-_CACHE_TAG = "+attnd.shim"
+_CACHE_TAG = f"+attnd.shim-{VERSION}"
 
 _library: torch.library.Library | None = None
 
@@ -115,7 +116,7 @@ def _sdpa(
     is_causal: bool = False,
     **keywords: Any,
 ) -> Tensor | None:
-    if dropout_p >= 1 or not _takes(query, key, value, attn_mask):
+    if not _takes(query, key, value, attn_mask):
         return None
     return scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **keywords
