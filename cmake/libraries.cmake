@@ -1,13 +1,16 @@
 # Finds what the build needs of the system, and names all that is missing in one message.
 
-include(CheckLanguage)
-if(NOT DEFINED ENV{CC}) # which may have arguments that the check would lose
+set(has_compiler ON)
+if(NOT CMAKE_C_COMPILER)
+  include(CheckLanguage)
   check_language(C)
+  set(has_compiler ${CMAKE_C_COMPILER})
+  # What the check leaves would lack the arguments in $CC, or keep a later run from looking again.
+  unset(CMAKE_C_COMPILER)
+  unset(CMAKE_C_COMPILER CACHE)
 endif()
-if(CMAKE_C_COMPILER OR DEFINED ENV{CC})
+if(has_compiler)
   enable_language(C)
-else()
-  unset(CMAKE_C_COMPILER CACHE) # so that the next run looks again
 endif()
 
 find_package(PkgConfig QUIET)
@@ -29,7 +32,7 @@ macro(require_library name module debian_package)
   require(${name}_FOUND ${module} ${debian_package})
 endmacro()
 
-require(CMAKE_C_COMPILER "a C compiler" build-essential)
+require(has_compiler "a C compiler" build-essential)
 if(ATTND_CUDA AND NOT DEFINED ENV{NVCC_CCBIN})
   find_program(NVCC_HOST_COMPILER NAMES g++ c++)
   require(NVCC_HOST_COMPILER "a C++ compiler for nvcc" build-essential)

@@ -66,6 +66,7 @@ def fetch_toolchain() -> None:
 
 
 def compile_wheel(folder: Path) -> Path:
+    (WORK / "cmake/CMakeCache.txt").unlink(missing_ok=True)  # with an earlier $CMAKE_ARGS
     defines = {
         "ATTND_CUDA": "ON",
         "ATTND_CUDA_ARCHITECTURES": "all",
@@ -78,7 +79,6 @@ def compile_wheel(folder: Path) -> Path:
         "XXHASH_HEADER": LIBRARIES / "include/xxhash.h",
         "CMAKE_C_COMPILER": TOOLS / f"bin/{TRIPLET}-gcc",
         "CMAKE_SHARED_LINKER_FLAGS": "-Wl,--no-undefined",  # such as a newer glibc's functions
-        "CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH": "ON",  # the compiler adds its own folder
         "CMAKE_C_FLAGS": f'-DATTND_OWN_OPENSSL -isystem "{LIBRARIES}/include"',
     }
     run(
@@ -141,6 +141,8 @@ def main() -> None:
         wheel = bundle_libraries(compile_wheel(scratch / "compiled"), scratch / "repaired")
         run("wheel", "unpack", "--dest", scratch / "unpacked", wheel)
         (unpacked,) = (scratch / "unpacked").iterdir()
+        # The compiler adds its own folder to each search path, and auditwheel has mended the rest.
+        run("patchelf", "--set-rpath", "$ORIGIN", unpacked / "attnd/_native/libattnd-kernels.so")
         add_licences(unpacked)
         run("wheel", "pack", "--dest-dir", ROOT / "dist", unpacked)
 

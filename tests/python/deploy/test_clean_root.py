@@ -173,8 +173,11 @@ def test_a_git_url_installs_once_the_packages_that_it_names_are_there():
     run(image, *apt, "git")
     install = "pip", "install", "--no-deps", "git+file:///tmp/attnd.git"
     refused = subprocess.run(image.enter(install), capture_output=True, text=True)
-    assert refused.returncode != 0
-    run(image, *apt, *re.search("apt-get install (.*)", refused.stderr)[1].split())
+    advice = re.search("apt-get install (.*)", refused.stderr)
+    assert advice, refused.stderr
+    manual = (ROOT / "docs/installing.md").read_text()
+    assert set(advice[1].split()) <= set(manual.split())
+    run(image, *apt, *advice[1].split())
     run(image, *install)
     run(image, "python", "-c", readme_example())
     shutil.rmtree(image.root)

@@ -151,13 +151,19 @@ def test_the_header_serves_cpp(flags, tmp_path):
     assert run(tmp_path / "main") == f"{attnd.__version__}\n"
 
 
-def test_every_missing_library_is_named_with_its_package(tmp_path):
-    nothing = os.environ | {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": ""}
+@pytest.mark.parametrize("compiler", ["env cc", "no-such-compiler"])
+def test_every_missing_library_is_named_with_its_package(tmp_path, compiler):
+    nothing = os.environ | {
+        "PKG_CONFIG_LIBDIR": str(tmp_path),
+        "PKG_CONFIG_PATH": "",
+        "CC": compiler,
+    }
     command = ["cmake", "-S", ROOT, "-B", tmp_path, "-DATTND_CUDA=OFF"]
     result = subprocess.run(command, env=nothing, capture_output=True, text=True)
     assert result.returncode != 0
     advice = re.search(r"apt-get install (.*)", result.stderr)[1].split()
     assert {"libuv1-dev", "libprotobuf-c-dev", "libssl-dev"} <= set(advice)
+    assert ("build-essential" in advice) == (compiler == "no-such-compiler")
     assert set(advice) <= set((ROOT / "scripts/install-packages").read_text().split())
 
 
