@@ -82,3 +82,19 @@ def test_outputs_and_gradients_own_an_ordinary_storage(any_client, batch):
         assert torch.equal(torch.load(io.BytesIO(file.getvalue())), values)
         assert torch.equal(result.resize_(2, *result.shape)[0], values)
         assert torch.equal(result.share_memory_()[0], values)
+
+
+def test_an_output_in_any_order_of_axes_has_the_same_values(any_client):
+    offsets, table = torch.tensor([0, 2, 5]), torch.tensor([[1], [0]])
+    k = torch.randn(2, 5, 3, 8)
+    calls = (
+        lambda q: attnd.attention(q, k, k),
+        lambda q: attnd.flash_attn_with_kvcache(q, k, k),
+        lambda q: attnd.flash_attn_varlen_func(q[0], k[0], k[0], offsets, offsets, 3, 3),
+        lambda q: attnd.flash_attn_varlen_func(
+            q[0], k, k, offsets, offsets, 3, 3, block_table=table
+        ),
+    )
+    for order, call in itertools.product(itertools.permutations(range(3)), calls):
+        q = k.permute(*order, 3).contiguous().movedim((0, 1, 2), order)
+        torch.testing.assert_close(call(q), call(k))
