@@ -98,7 +98,7 @@ def real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
     check_constant(name, value)
-    if not (isinstance(value, str | bytes | complex) or is_bool(value)):
+    if not (isinstance(value, (str, bytes, complex)) or is_bool(value)):
         try:
             return float(value)
         except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -16,7 +16,8 @@ _BATCH, _HEADS = 0, 1  # what an axis of the mesh splits, as an index into a ten
 _SEED_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, which spreads small numbers
 
 Splits = list[int | None]  # for each axis of the mesh
-Axes = tuple[int | None, int | None]  # a tensor's batch and head axes, if it is split along them
+Axis = int | None  # a tensor's, if it is split along that
+Axes = tuple[Axis, Axis]  # for the batch and the heads
 
 
 def is_dtensor(value: object) -> bool:
@@ -34,7 +35,7 @@ def attend_sharded(
     splits = _splits(call, mesh, (batch_axis, head_axis))
     sizes = call.q.shape[0], call.q.shape[head_axis]
 
-    def local(x: Any, batch: int | None, heads: int | None) -> Any:
+    def local(x: Any, batch: Axis, heads: Axis) -> Any:
         """An axis that broadcasts stays whole."""
         if x is None:
             return None
@@ -75,7 +76,7 @@ def _mesh(call: Any) -> Any:
     return mesh
 
 
-def _splits(call: Any, mesh: Any, axes: tuple[int | None, int]) -> Splits:
+def _splits(call: Any, mesh: Any, axes: tuple[Axis, int]) -> Splits:
     """Follows the first of q, k and v that is sharded by batch or by head."""
     from torch.distributed.tensor import Shard
 
