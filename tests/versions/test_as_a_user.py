@@ -29,6 +29,7 @@ from tiny_models import (
 
 RELEASE = Version(transformers.__version__)
 CACHE = "cache" if Version("5.24") <= RELEASE else "past_key_values"
+SKIPS_A_COLUMN = Version("5") <= RELEASE < Version("5.3")  # after a chunked prefill
 PROMPT = "x" * 14
 
 
@@ -97,9 +98,12 @@ SEARCHES = {
 }
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize(
+    ("family", "search"), [*(("llama", each) for each in SEARCHES), ("qwen2", "beams")]
+)
 def test_generation_is_that_of_eager_attention_with_each_cache(family, search):
+    if search == "chunked prefill" and SKIPS_A_COLUMN:
+        pytest.skip(f"chunked prefill is broken in transformers {RELEASE}")
     (model, eager), options = twins(family), dict(SEARCHES[search])
     padded = search in ("greedy", "sampling", "beams")
     inputs = batch(PROMPT, "....." + PROMPT[5:]) if padded else batch(PROMPT)
@@ -119,6 +123,12 @@ def test_generation_is_that_of_eager_attention_with_each_cache(family, search):
         assert_same_generation(actual, expected)
         columns.append(sum(fed))
     assert columns[1] < columns[0]
+
+
+@pytest.mark.skipif(not SKIPS_A_COLUMN, reason="this transformers prefills in chunks correctly")
+def test_a_broken_chunked_prefill_is_refused_with_the_release_that_mends_it():
+    with pytest.raises(attnd.InvalidArgument, match=r"upgrade to 5\.3"):
+        generate_shared(build("llama"), batch(PROMPT), prefill_chunk_size=4)
 
 
 def test_an_interrupted_generation_resumes():

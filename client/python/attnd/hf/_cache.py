@@ -297,7 +297,8 @@ def check_inputs(inputs: Mapping[str, Any], cached: torch.Tensor) -> None:
     columns = inputs.get("cache_position")
     if columns is not None and columns.tolist() != list(range(past, past + new)):
         raise attnd.InvalidArgument(
-            f"cache_position does not follow the {past} tokens in the cache: {_FED_AGAIN}"
+            f"cache_position does not follow the {past} tokens in the cache. In transformers 5.0 "
+            "to 5.2, prefill_chunk_size causes that: leave it out, or upgrade to 5.3"
         )
 
     if (positions := inputs.get("position_ids")) is not None:

@@ -70,11 +70,7 @@ def cached_layers(model: PreTrainedModel) -> dict[int, Layer]:
             raise attnd.Unsupported(
                 f"attnd.hf.Cache holds only keys and values, and layer {index} is {kind}"
             )
-        head_dim = (
-            getattr(layer_config, "qk_head_dim", None)
-            or getattr(layer_config, "head_dim", None)
-            or layer_config.hidden_size // layer_config.num_attention_heads
-        )
+        head_dim = _key_size(layer_config)
         layers[index] = Layer(
             slot=len(layers),
             kv_heads=getattr(layer_config, "num_key_value_heads", None)
@@ -98,6 +94,14 @@ def _layer_type(config: Any, index: int, layer_config: Any) -> str:
         if field and getattr(layer_config, field, None):
             return kind
     return "full_attention"
+
+
+def _key_size(config: Any) -> int:
+    if unrotated := getattr(config, "qk_nope_head_dim", None):  # older releases expand MLA's keys
+        return int(unrotated + config.qk_rope_head_dim)
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
 
 
 def _shares_keys(config: Any, index: int) -> bool:
