@@ -116,8 +116,6 @@ def test_the_wheel_holds_the_daemon_and_the_kernels_once(installed):
     assert WHEEL.stat().st_size < 100e6  # PyPI's limit
     licensed = {name.split("/")[3] for name in files if re.search("/bundled/.*/licenses/", name)}
     assert {"openssl", "libuv", "protobuf-c", "libmicrohttpd", "xxhash"} <= licensed
-    package = succeed("git", "ls-files", "attnd", cwd=ROOT / "client/python").stdout.split()
-    assert set(package) <= set(files)
 
 
 def test_the_wheel_has_machine_code_for_every_architecture(native, tmp_path):

@@ -200,6 +200,8 @@ def test_a_wheel_runs_the_readme_s_example(tmp_path):
     (wheel,) = tmp_path.glob(f"attnd-{attnd.__version__}-cp310-abi3-linux_*.whl")
     with zipfile.ZipFile(wheel) as files:
         binaries = [name for name in files.namelist() if files.read(name).startswith(b"\x7fELF")]
+        package = run("git", "ls-files", "attnd", cwd=ROOT / "client/python").split()
+        assert set(package) - set(files.namelist()) == set()
     names = "attnd", "binding.abi3.so", KERNELS, "libattnd.so"
     assert sorted(binaries) == [f"attnd/_native/{name}" for name in names]
     install_and_run_the_readme(tmp_path, "--no-index", wheel)

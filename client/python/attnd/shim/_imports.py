@@ -1,7 +1,8 @@
 """Puts `packages/` on sys.path.
 
 It holds ordinary modules and their distributions' metadata, so importlib.util.find_spec,
-importlib.metadata, inspect, pickle and torch.compile need nothing more.
+importlib.metadata, inspect, pickle and torch.compile need nothing more. The metadata is in
+.egg-info folders, since the build would leave .dist-info ones out of a wheel.
 """
 
 import importlib.util
