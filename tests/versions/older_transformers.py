@@ -51,7 +51,7 @@ NEEDS = [
     ("may fail to crop a window itself", "5.17", "test_assisted_decoding_gives_*-qwen2]"),
     ("gives masks spare columns", "5", "test_a_4d_mask_for_other_keys_*"),
     ("has no default RoPE for Mllama", "5", "test_a_decoder_with_cross_attention_*"),
-    ("cannot run RoPE on the meta device", "5", "test_meta_and_fake_*"),
+    ("cannot run RoPE on the meta device", "5.17", "test_meta_and_fake_*"),
 ]
 
 

@@ -217,6 +217,7 @@ def test_an_exported_model_takes_other_sizes(strict):
     assert len(attention_calls(program.graph)) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot save RoPE with dynamic sizes")
 def test_a_saved_program_runs_elsewhere_and_there_refuses_a_pack(tmp_path):
     model, eager = twins("llama")
     plain = {"input_ids": batch("xxxx", "xxxx")["input_ids"]}
