@@ -23,6 +23,7 @@ RELEASE = Version(transformers.__version__)
 NEEDS = [
     ("prefills chunks only from column 0", "5.23", "test_a_cached_prompt_fed_again_*[?-[14]-*"),
     ("drops Phi-3's prompt at the crossing", "5.20", "test_rope_that_changes_with_*[crossing]"),
+    ("may fail on a static chunked mask itself", "5.27", "*own_caches[llama4_text-static*"),
     ("crops to a length", "5.15", "test_cropping_to_a_length_*"),
     ("caches DeepSeek's keys expanded", "5.17", "test_transforming_keys_*[deepseek_v3]"),
     ("has no block_sequence_ids", "5.17", "test_an_overlay_that_changes_*", "*overlay_*[blocks]"),
