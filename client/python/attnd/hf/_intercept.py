@@ -56,6 +56,13 @@ class _Untraced:
         return self._manager.__exit__(*error)
 
 
+class _Partial(functools.partial[Any]):
+    @property
+    def __code__(self) -> Any:
+        """PyTorch 2.6's export reads this, for the source's location."""
+        return _forward.__code__
+
+
 def intercept_forward(model: torch.nn.Module) -> list[PreTrainedModel]:
     """Wraps forward() of each transformers model within `model`, once, and returns those models.
 
@@ -67,7 +74,7 @@ def intercept_forward(model: torch.nn.Module) -> list[PreTrainedModel]:
         forward = each.forward
         if not hasattr(forward, "_attnd_intercepted"):
             names = tuple(inspect.signature(forward).parameters)
-            wrapper = functools.partial(_forward, each, forward, names)
+            wrapper = _Partial(_forward, each, forward, names)
             vars(wrapper)["_attnd_intercepted"] = True
             each.forward = functools.update_wrapper(wrapper, forward)
     return models
