@@ -1,5 +1,6 @@
 """A model on attnd is traced wherever one on sdpa is, and gives eager attention's results."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -9,7 +10,14 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, CompileConfig
+from transformers import (
+    AttentionInterface,
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    CompileConfig,
+    masking_utils,
+)
 
 import attnd
 from attnd.hf import pack
@@ -151,6 +159,97 @@ def test_a_graph_refuses_offsets_that_disagree():
         compiled(build("llama"))(**inputs)
 
 
+def offsets(*entries):
+    return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(entries).int())
+
+
+TWO_SAMPLES = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3]])
+BAD_MARKERS = {
+    "not padding": {"attention_mask": batch("..xxxxxx")["attention_mask"], **offsets(0, 5, 8)},
+    "fall back to 2": {"position_ids": torch.tensor([[0, 1, 2, 2, 2, 3, 4, 5]])},
+    "keep whole": {"position_ids": TWO_SAMPLES, "use_cache": False, **offsets(0, 8)},
+}
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("cause", BAD_MARKERS)
+def test_bad_markers_are_refused_however_a_model_is_compiled(cause, whole):
+    model = build("llama", num_hidden_layers=1)
+    compiled(model if whole else model.model.layers[0])
+    with pytest.raises(attnd.InvalidArgument, match=cause):
+        model(batch("x" * 8)["input_ids"], **BAD_MARKERS[cause])
+
+
+def callers_mask(model, positions=TWO_SAMPLES, builder="create_causal_mask", **options):
+    embeddings = torch.empty(*positions.shape, 32)
+    make = getattr(masking_utils, builder)
+    return make(model.config, embeddings, None, None, position_ids=positions, **options)
+
+
+new_builders = pytest.mark.skipif(
+    "cache_position" in inspect.signature(masking_utils.create_causal_mask).parameters,
+    reason="this transformers builds masks from other arguments",
+)
+
+
+@new_builders
+@pytest.mark.parametrize("traced", ["nothing", "the model", "both"])
+@pytest.mark.parametrize("overlay", [None, lambda row, head, query, key: key < 2])
+def test_a_mask_that_the_caller_makes_keeps_the_samples_apart(traced, overlay):
+    model, eager = twins("llama", num_hidden_layers=1)
+    ids = batch("x" * 8)["input_ids"]
+
+    def run(model, ids, positions):
+        mask = callers_mask(model, positions, or_mask_function=overlay)
+        return model(ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
+
+    expected = torch.cat([run(eager, each, TWO_SAMPLES[:, :4]) for each in ids.split(4, 1)], 1)
+    if traced == "the model":
+        compiled(model)
+    elif traced == "both":
+        run = torch.compile(run, backend="eager", fullgraph=True)
+    assert_close(run(model, ids, TWO_SAMPLES), expected)
+
+
+@new_builders
+def test_an_overlay_that_is_laid_out_by_column_stays_so_in_a_pack():
+    (model, eager), ids = twins("llama"), batch("x" * 8)["input_ids"]
+
+    def run(model, ids, positions, images):
+        def overlay(row, head, query, key):
+            return images[row, query] & images[row, key]
+
+        mask = callers_mask(model, positions, or_mask_function=overlay)
+        return model(ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
+
+    inputs = ids, TWO_SAMPLES, torch.tensor([[1, 1, 0, 0, 0, 0, 1, 1]]).bool()
+    halves = zip(*(each.split(4, 1) for each in inputs), strict=True)
+    assert_close(run(model, *inputs), torch.cat([run(eager, *half) for half in halves], 1))
+
+
+@new_builders
+def test_a_builder_that_raises_leaves_no_positions_behind():
+    with pytest.raises(ValueError, match="sliding_window"):
+        callers_mask(build("llama"), builder="create_sliding_window_causal_mask")
+    (model, eager), inputs = twins("bert", kind=AutoModel), batch("x" * 8)
+    assert_close(model(inputs["input_ids"])[0], eager(**inputs)[0])
+
+
+@new_builders
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_bidirectional_window_reaches_keys_beyond_the_queries(queries):
+    q, (k, v) = torch.randn(1, 2, queries, 8), torch.randn(2, 1, 2, 9, 8)
+    ours, theirs = (
+        masking_utils.create_bidirectional_sliding_window_mask(
+            build("mistral", name).config, torch.empty(1, queries, 32), torch.ones(1, 9)
+        )
+        for name in ("attnd", "eager")
+    )
+    actual, _ = AttentionInterface()["attnd"](torch.nn.Module(), q, k, v, ours, scaling=1.0)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, theirs, scale=1.0)
+    assert_close(actual, expected.transpose(1, 2))
+
+
 def test_a_compiled_encoder_trains_on_a_pack():
     (model, eager), inputs = twins("bert", kind=AutoModelForMaskedLM), segmented(*ROWS)
     actual = gradients(compiled(model), pack(inputs, causal=False))
@@ -243,7 +342,10 @@ def test_a_model_exports_with_a_static_cache():
         cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 8}
     )
     program = TorchExportableModuleForDecoderOnlyLM(model).export(
-        input_ids=ids[:, :1], cache_position=torch.tensor([0]), strict=False
+        input_ids=ids[:, :2],
+        cache_position=torch.arange(2),
+        dynamic_shapes={"input_ids": {1: (new := Dim("new", max=8))}, "cache_position": {0: new}},
+        strict=False,
     )
     step = program.module()
     steps = [step(input_ids=ids[:, [n]], cache_position=torch.tensor([n])) for n in range(5)]

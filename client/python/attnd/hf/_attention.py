@@ -82,8 +82,10 @@ def _decode_plainly(
     if spec.traced or queries != 1 or type(scale) is not float:
         return None
     (left, right), filled, visible, _ = spec.for_decode
-    if not key.shape[2] == keys == filled or query.shape[:3:2] != (rows, 1):
+    if key.shape[2] != keys or query.shape[:3:2] != (rows, 1):
         return None
+    if filled < keys:
+        key, value = key.narrow(2, 0, filled), value.narrow(2, 0, filled)
     options = Options(scale, False, left, right, False, 0.0, 0.0, HEADS_FIRST)
     call = Call(query, key, value, visible, None, None, None, None, None, None, options)
     try:
@@ -146,6 +148,7 @@ def _read_arguments(
         function=causal_mask_function if causal else _sees_all,
         window=CAUSAL if causal else FULL,
         first_query=max(columns - new, 0) if causal else 0,
+        aligned=not causal or new <= columns,
         may_be_packed=causal and new == columns,
         traced=is_traced(query.device),
     )

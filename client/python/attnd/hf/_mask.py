@@ -1,6 +1,6 @@
 """Which keys each query sees: as padding and a window where those suffice, else as a tensor.
 
-All of this reads the values of masks, so a pass that is being traced has its own way (_traced).
+All of this reads the values of masks, so a pass that is being traced has its own way (_stateless).
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers import masking_utils
 
 import attnd
@@ -25,6 +26,7 @@ from ._mask import (
     evaluate,
 )
 from ._model import IMPLEMENTATION, by_name
+from ._packed import restarts
 from ._placeholder import Placeholder
 from ._tracing import current_pass, is_traced
 
@@ -49,6 +51,7 @@ class MaskSpec:
     size_hint: int | None = None
     positions: torch.Tensor | None = None
     splits: bool = False  # a sample begins wherever the positions do not rise by 1
+    aligned: bool = True  # the last query is at the last key
     may_be_packed: bool = False
     traced: bool = False
 
@@ -183,15 +186,22 @@ def describe_mask(
             real = torch.nn.functional.pad(real, (0, empty_slots))
         real = real if real.shape[0] == batch_size else real.expand(batch_size, -1)
 
+    # attnd's windows align the last query with the last key, and a static cache has more keys.
+    if isinstance(q_offset, torch.Tensor):
+        aligned = statically_known_true(q_length == kv_length)
+    else:
+        aligned = statically_known_true(q_offset + q_length == kv_offset + kv_length)
+    causal_skip = allow_is_causal_skip and not _has_chunks(config)
     window = _stated_window(
-        mask_function,
-        local_size,
-        allow_is_causal_skip and not _has_chunks(config),
-        allow_is_bidirectional_skip,
+        mask_function, local_size, causal_skip, allow_is_bidirectional_skip and aligned
     )
-    positions, splits = current_pass.mask_positions
-    if positions is not None:
-        current_pass.mask_positions = None, False
+
+    traced, (positions, splits) = is_traced(device), _take_positions()
+    may_be_packed = bool(current_pass.may_be_packed)
+    if positions is not None and not may_be_packed:  # perhaps the caller is making this mask
+        may_be_packed = traced or _mark_samples(positions, splits, real)
+    if may_be_packed and splits and use_vmap and not _reads_columns(mask_function):
+        mask_function = _by_position(mask_function, positions, batch_size)
     spec = MaskSpec(
         shape=(batch_size, 1, q_length, kv_length),
         device=device,
@@ -204,8 +214,9 @@ def describe_mask(
         size_hint=None if window else local_size or getattr(config, "sliding_window", None),
         positions=positions,
         splits=splits,
-        may_be_packed=current_pass.may_be_packed,
-        traced=is_traced(device),
+        aligned=aligned,
+        may_be_packed=may_be_packed,
+        traced=traced,
     )
     if spec.traced:
         return spec
@@ -225,6 +236,29 @@ def _stated_window(
     if size and bidirectional_skip:
         return size, size
     return (size - 1, 0) if size and causal_skip else None
+
+
+def _mark_samples(positions: torch.Tensor, splits: bool, real: torch.Tensor | None) -> bool:
+    if splits:
+        return bool((positions.diff() != 1).any())
+    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real
+    return real.shape[1] == positions.shape[1] and restarts(positions, real)
+
+
+def _reads_columns(function: object) -> bool:
+    """Whether a mask function holds a tensor with an entry for each column, as for images."""
+    if isinstance(function, torch.Tensor):
+        return function.ndim > 1
+    if isinstance(function, tuple):
+        return any(map(_reads_columns, function))
+    cells = getattr(function, "__closure__", None) or ()
+    return any(_reads_columns(cell.cell_contents) for cell in cells)
+
+
+def _by_position(function: Callable[..., Any], positions: Any, rows: int) -> Callable[..., Any]:
+    """Any other overlay begins anew in each sample of a pack."""
+    at = positions.expand(rows, -1)
+    return lambda row, head, query, key: function(row, head, at[row, query], at[row, key])
 
 
 def _has_chunks(config: object) -> bool:
@@ -273,6 +307,7 @@ def patch_mask_helper() -> None:
 
 def _watch(given: dict[str, Any]) -> dict[str, Any]:
     """Notes the positions for `describe_mask`, and returns the helper's arguments."""
+    _take_positions()  # which a builder that raised may have left
     mask, positions = given["attention_mask"], given.get("position_ids")
     if isinstance(mask, torch.Tensor) and not is_traced(mask.device):
         check_no_segment_ids(mask)
@@ -285,7 +320,7 @@ def _watch(given: dict[str, Any]) -> dict[str, Any]:
     # that it is only causal or a window. attnd parts them itself, but chunks must restart too.
     uncached = given.get("cache") is None and given.get("past_key_values") is None
     splits = mask is None and uncached and not _has_chunks(given["config"])
-    if current_pass.may_be_packed or not is_traced(positions.device):
+    if current_pass.may_be_packed is not False or not is_traced(positions.device):
         current_pass.mask_positions = positions, splits
     elif splits:
         columns = torch.arange(positions.shape[1], device=positions.device)
@@ -294,3 +329,10 @@ def _watch(given: dict[str, Any]) -> dict[str, Any]:
             "attnd: this model packs samples by position_ids of its own, and cannot be traced",
         )
     return {**given, "position_ids": None} if splits else given
+
+
+def _take_positions() -> tuple[torch.Tensor | None, bool]:
+    taken = current_pass.mask_positions
+    if taken[0] is not None:
+        current_pass.mask_positions = None, False
+    return taken

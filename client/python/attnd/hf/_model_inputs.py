@@ -90,13 +90,11 @@ def _forward(
 
     def run(replaced: dict[str, torch.Tensor], may_be_packed: bool) -> Any:
         given = [replaced.pop(name, each) for name, each in by_name(names, args, {}).items()]
-        if may_be_packed == current_pass.may_be_packed:
-            return forward(*given, *args[len(names) :], **{**kwargs, **replaced})
-        current_pass.may_be_packed = may_be_packed
+        before, current_pass.may_be_packed = current_pass.may_be_packed, may_be_packed
         try:
             return forward(*given, *args[len(names) :], **{**kwargs, **replaced})
         finally:
-            current_pass.may_be_packed = not may_be_packed
+            current_pass.may_be_packed = before
 
     # A sharded model's probe is collective, and its hooks break the graph in any case.
     if is_traced(tokens.device) and not ranks_probe_together(model, inputs):

@@ -18,7 +18,7 @@ import attnd
 
 from ._adapters import active_adapters, adapter_layers
 from ._hooks import hook_locations
-from ._mask import check_no_segment_ids
+from ._mask import MaskPattern, check_no_segment_ids
 from ._model import (
     GRID_ARGUMENTS,
     IGNORED_LABEL,
@@ -32,6 +32,7 @@ from ._packed import (
     count_positions,
     detect_packing,
     explicit_offsets,
+    find_samples,
     first_tokens,
     jumps,
 )
@@ -59,6 +60,7 @@ def check_call(
     check_no_segment_ids(inputs.get("attention_mask"))
     if packing := detect_packing(inputs, tokens):
         _check_rules(model, inputs, packing)
+        _check_markers(inputs, packing.real)
     positions = inputs.get("position_ids")
     may_split = isinstance(positions, torch.Tensor) and cache_of(inputs) is None
     packed = packing is not None or (may_split and jumps(positions))
@@ -77,6 +79,17 @@ def check_call(
     if positions is None:  # the model would count columns
         replaced["position_ids"] = positions_in_samples(model, inputs, packing)
     return Checked(True, verdict, replaced | _labels_within_samples(model, inputs, packing))
+
+
+def _check_markers(inputs: Mapping[str, Any], real: torch.Tensor) -> None:
+    """The first layer checks the same, but only if it is not traced."""
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if getattr(mask, "ndim", 2) == 2:
+        columns = range(real.shape[1])
+        pattern = MaskPattern(real, columns, columns, masking_utils.causal_mask_function)
+        pattern.positions = positions if getattr(positions, "ndim", 0) == 2 else None
+        pattern.splits = mask is None and pattern.positions is not None
+        find_samples(pattern, {**inputs, "position_ids": None})
 
 
 def positions_in_samples(

@@ -71,7 +71,7 @@ def attend_traced(
     rows, _, queries, _ = query.shape
     keys = key.shape[2]
     real = None if spec.padding is None else spec.padding[:, spec.first_key : spec.first_key + keys]
-    window = spec.window if spec.window == FULL or _ends_at_last_key(spec, queries, keys) else None
+    window = spec.window if spec.window == FULL or spec.aligned else None
     samples = _samples(spec, options, real, (rows, queries, keys), query.device)
 
     if samples is not None and window is not None and real is None and not _has_terms(scores):
@@ -130,13 +130,6 @@ def attend_by_column(
 
 def _has_terms(scores: ScoreOptions) -> bool:
     return scores["mask"] is not None or scores["bias"] is not None
-
-
-def _ends_at_last_key(spec: MaskSpec, queries: int, keys: int) -> bool:
-    """attnd's windows align the last query with the last key. A static cache has more keys."""
-    if isinstance(spec.first_query, Tensor):
-        return queries == keys
-    return spec.first_query + queries == spec.first_key + keys
 
 
 def _samples(

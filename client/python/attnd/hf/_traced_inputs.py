@@ -16,11 +16,11 @@ from transformers import PreTrainedModel
 import attnd
 from attnd._operators import define
 
-from ._mask import MaskPattern, check_no_segment_ids
+from ._mask import check_no_segment_ids
 from ._mask_function import spec_of
 from ._model import PACKING_ARGUMENTS, cache_of, first_given, tokens_of
 from ._pack_checks import check_call, positions_in_samples
-from ._packed import PackingInfo, detect_packing, find_samples
+from ._packed import detect_packing
 
 _HANDLE = "_attnd_handle"
 _TENSORS = ("attention_mask", "position_ids", *PACKING_ARGUMENTS, "labels")
@@ -94,7 +94,6 @@ def _check(
     check_no_segment_ids(inputs.get("attention_mask"))
     if (packing := detect_packing(inputs, tokens)) is None:
         return zero, pools, positions, labels
-    _check_markers(inputs, packing)
     model = None if handle is None else _models.get(int(handle))
     if model is None:
         raise attnd.Unsupported(
@@ -102,6 +101,8 @@ def _check(
             "pad the batch"
         )
     _, verdict, replaced = check_call(model, model.forward, inputs, tokens)
+    if cache_of(inputs) is not None:
+        raise attnd.Unsupported("a traced pass cannot put packed samples into the caller's cache")
     if verdict and verdict.pooled:
         if len(verdict.pooled) > 1 or not hasattr(model, "pooler") or "return_dict" in inputs:
             raise attnd.Unsupported(
@@ -112,19 +113,6 @@ def _check(
     if "position_ids" not in inputs:
         positions = positions_in_samples(model, inputs, packing).long()
     return zero, pools, positions, replaced.get("labels", labels).contiguous()
-
-
-def _check_markers(inputs: Mapping[str, Any], packing: PackingInfo) -> None:
-    """What the first layer checks in a pass that is not traced."""
-    real, positions = packing.real, inputs.get("position_ids")
-    if getattr(inputs.get("attention_mask"), "ndim", 2) == 2:
-        columns = range(real.shape[1])
-        flat = positions if getattr(positions, "ndim", 0) == 2 else None
-        find_samples(
-            MaskPattern(real, columns, columns, torch.ge), {**inputs, "position_ids": flat}
-        )
-    if cache_of(inputs) is not None:
-        raise attnd.Unsupported("a traced pass cannot put packed samples into the caller's cache")
 
 
 def _assert_unpacked(inputs: Mapping[str, Any]) -> None:

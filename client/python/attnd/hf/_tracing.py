@@ -30,7 +30,8 @@ class _Pass(threading.local):
     """torch.compile traces a thread's own attributes, and not a ContextVar."""
 
     def __init__(self) -> None:
-        self.may_be_packed = False  # as far as the arguments of the model's forward() show
+        # As far as the arguments of the model's forward() show. None outside of it.
+        self.may_be_packed: bool | None = None
         # The position_ids of the mask that is being made, and `MaskSpec.splits`.
         self.mask_positions: tuple[torch.Tensor | None, bool] = None, False
 
