@@ -8,10 +8,11 @@
 // ---- KV blocks ----
 
 // Where a block's panels (see cpu/pages.h) are: packed into scratch, or in place in their pages.
-// With PACKED_K only K is packed, and V is read in the caller's rows.
+// With PACKED_K only K is packed, and V is read in the caller's rows. With UNPACKED both are.
 typedef enum {
     PACKED,
     PACKED_K,
+    UNPACKED,
     PAGED_F32,
     PAGED_F16,
     PAGED_BF16,
@@ -26,8 +27,9 @@ typedef struct {
     const char *panels[BLOCK_PANELS];
     const char *upcoming[BLOCK_PANELS]; // for each panel in a page: the panel to prefetch
     int64_t v_offset;                   // of V within a panel, in elements
-    attn_rows v_rows;                   // with PACKED_K: V, from the block's key `v_first` on
-    int64_t v_first;
+    attn_key in_rows; // with PACKED_K or UNPACKED: from the block's key `first_in_rows` on
+    int64_t first_in_rows;
+    bool is_far;            // with UNPACKED: the rows are probably in no cache
     int64_t upcoming_bytes; // to prefetch of each, if packed from pages; else 0
     const void *tile_state; // the tile implementation's; NULL for the fp32 tiles
 } kv_block;

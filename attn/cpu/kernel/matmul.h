@@ -4,10 +4,15 @@
 #pragma once
 
 #include "attn/cpu/kernel/tiles.h"
+#include "attn/cpu/kernel/unpacked_qk.h"
 
 // S = scale Q K'. In backward also dP = dO V'.
 static void matmul_qk(const q_block *qb, matrix q, const kv_block *block, float scale, float *s)
 {
+    if (block->format == UNPACKED) {
+        unpacked_qk(qb, q, block, scale, s);
+        return;
+    }
     tile_operands op = {.a = q, .block = block, .c_pitch = BLOCK_KEYS, .scale = scale};
     int64_t width = tile_squares(qb->tile_rows) * PANEL;
     for (int64_t key = round_down(qb->keys.begin, PANEL); key < qb->keys.end; key += width) {

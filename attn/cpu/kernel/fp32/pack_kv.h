@@ -3,6 +3,7 @@
 
 #include "attn/cpu/kernel/block.h"
 #include "attn/cpu/kernel/quantised.h"
+#include "attn/cpu/kernel/unpacked_qk.h"
 
 // Zeroes the keys in `slots`, one bit each, of [dims / 16][16 keys][16].
 static void clear_slots(float *squares, int64_t dims, uint32_t slots)
@@ -110,9 +111,10 @@ static bool leave_values_in_rows(const task *t, kv_block *block)
     if (element_bytes(&t->batch->kv) != sizeof(float) || t->rows > MAX_ROWS_IN_PLACE ||
         gaps_in(block->visible) || !are_regular(t, in_sequence))
         return false;
-    block->format = PACKED_K;
-    block->v_rows = attn_key_at(t->batch, t->sequence, t->kv_head, in_sequence.begin).v;
-    block->v_first = keys.begin;
+    block->format = t->rows <= MAX_ROWS_UNPACKED ? UNPACKED : PACKED_K;
+    block->in_rows = attn_key_at(t->batch, t->sequence, t->kv_head, in_sequence.begin);
+    block->first_in_rows = keys.begin;
+    block->is_far = is_worth_prefetching(t);
     return true;
 }
 
@@ -123,6 +125,8 @@ static void fp32_pack_block(const task *t, kv_block *block)
     key_set visible = block->visible;
     attn_span keys = span_of(visible);
     bool only_keys = leave_values_in_rows(t, block);
+    if (block->format == UNPACKED)
+        return;
     for (int64_t index = keys.begin / PANEL; index * PANEL < keys.end; index++) {
         float *packed = t->scratch->panels + index * panel_elements(kv);
         float *v = only_keys ? NULL : packed + block->v_offset;

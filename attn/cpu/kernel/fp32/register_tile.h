@@ -226,8 +226,8 @@ INLINE void add_pv_from_rows(accumulator *acc, const tile_operands *op, int rows
 {
     const kv_block *block = op->block;
     tile_cursor at = {op->a.data + op->a_row * BLOCK_KEYS + op->inner.begin, BLOCK_KEYS, 1,
-                      .b_step = block->v_rows.token_stride};
-    const char *row = attn_row(&block->v_rows, op->inner.begin - block->v_first, 0);
+                      .b_step = block->in_rows.v.token_stride};
+    const char *row = attn_row(&block->in_rows.v, op->inner.begin - block->first_in_rows, 0);
     UNROLL
     for (int i = 0; i < squares; i++)
         at.b[i] = row + (op->column + i * PANEL) * (int64_t)sizeof(float);
@@ -269,7 +269,7 @@ SPECIALISE_SHAPES(fp32_any_shape, fp32_tile)
 INLINE bool fp32_any_format(tile_product product, const tile_operands *op, int64_t rows,
                             int64_t squares)
 {
-    if (product == TILE_PV && op->block->format == PACKED_K)
+    if (product == TILE_PV && (op->block->format == PACKED_K || op->block->format == UNPACKED))
         return fp32_any_shape(product, op, PACKED_K, rows, squares);
     switch (op->block->format) {
     case PAGED_BF16: return fp32_any_shape(product, op, PAGED_BF16, rows, squares);
