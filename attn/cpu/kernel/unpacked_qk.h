@@ -7,13 +7,6 @@
 
 enum { MAX_ROWS_UNPACKED = 4 };
 
-INLINE void prefetch_column(const attn_rows *rows, int64_t first, int64_t dim)
-{
-    UNROLL
-    for (int i = 0; i < LANES; i++)
-        prefetch(attn_row(rows, first + i, 0) + dim * (int64_t)sizeof(float));
-}
-
 // Adds the products over LANES dims from `dim` on, for LANES keys.
 INLINE void add_unpacked_square(vec *sums, matrix q, const char *const *keys, int64_t dim, int rows)
 {
@@ -46,9 +39,12 @@ INLINE void unpacked_qk_as(const q_block *qb, matrix q, const kv_block *block, f
             vec sums[MAX_ROWS_UNPACKED] = {0};
             DO_NOT_UNROLL
             for (int64_t dim = chunk; dim < min64(chunk + qb->chunk, q.columns); dim += LANES) {
-                prefetch_column(&in->k, first + LANES - block->first_in_rows, dim);
-                if (block->is_far)
-                    prefetch_column(&in->v, first - block->first_in_rows, dim);
+                int64_t offset = dim * (int64_t)sizeof(float);
+                UNROLL
+                for (int i = 0; i < LANES; i++)
+                    prefetch(keys[i] + LANES * in->k.token_stride + offset);
+                for (int i = 0; i < LANES && block->is_far; i++)
+                    prefetch(attn_row(&in->v, first + i - block->first_in_rows, 0) + offset);
                 add_unpacked_square(sums, q, keys, dim, rows);
             }
             UNROLL

@@ -247,6 +247,19 @@ def test_the_same_bits_whatever_else_is_in_the_batch(every_path, dtype, draws):
             assert_same_bits(part(single, rows, keys), part(together, rows, keys))
 
 
+def test_a_few_queries_on_the_callers_fp32_rows_get_a_prefills_bits(isa_daemon, use):
+    use(isa_daemon.unix)
+    torch.manual_seed(0)
+    for dim, keys, padding in ((16, 40, 0), (48, 131, 7), (80, 300, 133)):
+        q, k, v = torch.randn(3, 2, keys, 2, dim)
+        k[:, :padding] = v[:, :padding] = math.nan
+        options = {"causal": True, "mask": torch.arange(keys) >= padding}
+        whole = attnd.attention(q, k, v, **options)
+        for queries in range(1, 6):
+            last = attnd.attention(q[:, -queries:], k, v, **options)
+            assert torch.equal(last, whole[:, -queries:])
+
+
 @every_dtype
 def test_the_same_bits_dense_or_packed_and_in_any_layout(every_path, dtype, draws):
     for rng in draws(6):
