@@ -187,12 +187,13 @@ class Stages:
                 "device_fp8",
                 "device_mapped",
                 "device_nan",
+                "device_drop_in",
                 "device_vllm",
                 "torch_graphs",
             ]
         )
         tests = (f"tests/python/gpu/test_{name}.py" for name in names)
-        stage = _pytest("torch", "PyTorch's GPU tensors", 35, 3, *tests)
+        stage = _pytest("torch", "PyTorch's GPU tensors", 60, 3, *tests)
         yield replace(stage, may_skip=self.rehearse)  # not every PyTorch runs on the emulator
 
     def _speed(self) -> Iterator[Stage]:

@@ -30,4 +30,4 @@ def test_pytorchs_cuda_tensors_on_the_emulator(tmp_path):
 
 def test_offsets_on_an_emulated_hopper():
     """It has every family, and one batch can need both wgmma and mma."""
-    run_on_emulator("device_offsets", "device_vllm", EMU_CHIP="sm_90")
+    run_on_emulator("device_drop_in", "device_offsets", "device_vllm", EMU_CHIP="sm_90")

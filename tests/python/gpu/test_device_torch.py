@@ -254,7 +254,7 @@ def test_a_nan_is_reported_captured_and_replayed(shared, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_transformers_generates_and_trains(shared, family):
-    pytest.importorskip("transformers", "5.27", reason="attnd.hf needs a recent transformers")
+    pytest.importorskip("transformers", "4.57", reason="attnd.hf needs a recent transformers")
     import attnd.hf
     import tiny_models
 
@@ -444,7 +444,7 @@ def on_two_gpus(start_daemon, use):
 
 
 def test_without_shards_work_runs_on_the_gpu_of_its_tensors(on_two_gpus):
-    pytest.importorskip("transformers", "5.27", reason="attnd.hf needs a recent transformers")
+    pytest.importorskip("transformers", "4.57", reason="attnd.hf needs a recent transformers")
     import attnd.hf
     import tiny_models
 
