@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from attnd._errors import InvalidArgument, Unsupported
 from attnd._symbolic import surely
@@ -21,6 +22,8 @@ from attnd._symbolic import surely
 # ---- Autograd: a derivative that attnd cannot compute must not be taken for zero ----
 
 Result = TypeVar("Result")
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_has_traced_duals = False
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -44,9 +47,22 @@ def forward_only(compute: Callable[[], Result], *inputs: Tensor | None) -> Resul
 
 
 def has_tangent(*inputs: object) -> bool:
-    """Whether any of `inputs` has a forward-mode derivative."""
-    return forward_ad._current_level >= 0 and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs
+    """Whether any of `inputs` has a forward-mode derivative.
+
+    A compiled or exported graph enters the dual level without telling `forward_ad`. Asking the
+    tensors is slow, so it is done only under torch.func, or once such a graph has been traced.
+    """
+    global _has_traced_duals
+    may_have = forward_ad._current_level >= 0
+    if not is_dynamo_compiling():
+        if may_have and torch._guards.TracingContext.try_get():
+            _has_traced_duals = True
+        may_have = may_have or _has_traced_duals or torch._C._are_functorch_transforms_active()
+        # Below autograd tangents play no part, and unpack_dual fails.
+        may_have = may_have and not torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
+    return may_have and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x, level=0).tangent is not None
+        for x in inputs
     )
 
 

@@ -83,7 +83,7 @@ def attention(
     `sinks` is [heads]. Without `dropout_seed` one is drawn from torch's generator. The log-sum-exp
     is float32, [batch, heads, tokens] or [heads, tokens].
     """
-    if not type(q) is type(k) is Tensor and is_fx_proxy(q, k):
+    if not type(q) is type(v) is Tensor and is_fx_proxy(q, k, v):
         return fx_node(attention, **locals())  # type: ignore[no-any-return]
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         if cu_seqlens_q is None or cu_seqlens_k is None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from attnd._attention import attention
-from attnd._errors import Unsupported
+from attnd._errors import InvalidArgument, Unsupported
+from attnd._symbolic import has_values
 
 
 def is_jagged(x: Any) -> bool:
@@ -27,6 +28,9 @@ def attend_jagged(
 ) -> Tensor:
     if mask is not None:
         raise Unsupported("nested tensors take no attn_mask")
+    ends = key.offsets(), value.offsets()
+    if ends[0] is not ends[1] and has_values(ends[0]) and not torch.equal(*ends):
+        raise InvalidArgument("key and value have different offsets; they must be equal")
     q, k, v = (x.values().transpose(0, 1) for x in (query, key, value))
     offsets = query.offsets()
     out = attention(

@@ -35,7 +35,7 @@ def scaled_dot_product_attention(
     `attn_mask` is boolean, true where a key takes part, or else is added to the scores.
     `is_causal` aligns the first query with the first key, and combines with a mask.
     """
-    if not type(query) is type(key) is Tensor and is_fx_proxy(query, key):
+    if not type(query) is type(value) is Tensor and is_fx_proxy(query, key, value):
         return fx_node(scaled_dot_product_attention, **locals())  # type: ignore[no-any-return]
     if not type(is_causal) is type(enable_gqa) is bool:
         is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
@@ -232,6 +232,8 @@ def _expand(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 def _flatten_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     """Gives a mask one batch axis. It is expanded only if it varies along some of several."""
     check_tensor("attn_mask", mask)
+    if not is_dynamo_compiling() and mask.is_inference() and torch.is_grad_enabled():
+        mask = mask.clone()  # one that was cached during validation, which autograd cannot save
     given = mask.shape
     sizes = (1,) * (len(scores) - len(given)) + tuple(given)
     if len(sizes) > len(scores) or not all(map(broadcasts, sizes, scores)):

@@ -90,6 +90,22 @@ def test_with_every_option_they_agree_with_the_kernels(align, with_sinks):
     assert_close(vjp(gradients_at, *inputs)[1](tangents), expected, atol=5e-3, rtol=5e-3)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_graph_keeps_the_tangent(backend, monkeypatch):
+    def by_jvp(f, x):
+        return jvp(lambda x: f(x, x, x) + x, (x,), (x.cos(),))
+
+    def by_duals(f, x):
+        return with_duals(lambda x: f(x, x, x) + x, x)
+
+    x = torch.randn(5, 8)
+    for derivative in (by_jvp, by_duals):
+        monkeypatch.setattr(attnd._arguments, "_has_traced_duals", False)
+        torch.compiler.reset()
+        compiled = torch.compile(derivative, backend=backend, fullgraph=True)
+        assert_close(compiled(ours, x), derivative(theirs, x))
+
+
 def test_a_packed_call_refuses_them_rather_than_giving_zero(client):
     def loss(qkv):
         return attnd.flash_attn_varlen_qkvpacked_func(qkv, torch.tensor([0, 5]), 5).sum()

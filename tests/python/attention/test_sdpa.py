@@ -208,6 +208,20 @@ def test_jagged_tensors_attend_within_each_sequence(client):
     torch.testing.assert_close(ours, expected)
 
 
+def test_jagged_keys_and_values_must_have_the_same_offsets():
+    x = torch.randn(8, 2, 4)
+    q, same, other = (jagged(x, torch.tensor([0, end, 8])) for end in (3, 3, 5))
+    assert attnd.scaled_dot_product_attention(q, q, same).shape == q.shape
+    with pytest.raises(attnd.InvalidArgument, match="different offsets"):
+        attnd.scaled_dot_product_attention(q, q, other)
+
+
+def test_a_mask_from_inference_mode_serves_in_training():
+    with torch.inference_mode():
+        mask = torch.ones(5, 5, dtype=torch.bool).tril()
+    assert_agrees(*torch.randn(3, 2, 4, 5, 8), attn_mask=mask)
+
+
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize(
     ("make", "words"),

@@ -144,6 +144,12 @@ def test_a_trace_runs_on_new_inputs_and_draws_anew(tracer, function):
     assert_close(results, with_gradients(function, *inputs), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("function", [ours, attnd.attention], ids=["sdpa", "attention"])
+def test_a_symbolic_trace_may_have_constant_queries_and_keys(function):
+    x, v = random(*[(2, 3, 5, 8)] * 2)
+    assert torch.equal(torch.fx.symbolic_trace(lambda v: function(x, x, v))(v), function(x, x, v))
+
+
 def test_a_function_mode_sees_the_operator():
     seen = []
 

@@ -254,6 +254,12 @@ def test_the_scale_comes_fourth_and_the_lse_second(fa3):
     same_with_gradients(fa3.flash_attn_func(*inputs), reference(*inputs)[0], inputs)
 
 
+def test_flash_attention_3s_output_is_contiguous(fa3):
+    x = torch.randn(2, 4, 5, 8).transpose(1, 2)
+    for out in (fa3.flash_attn_func(x, x, x), fa3.flash_attn_with_kvcache(x, x, x)):
+        close(out.view(2, 5, 32), attnd.attention(x, x, x).flatten(2))
+
+
 def test_qv(fa3):
     *inputs, qv = leaves((2, 3, 4, 8), (2, 6, 1, 8), (2, 6, 1, 16), (2, 3, 4, 16))
     out = fa3.flash_attn_func(*inputs, qv=qv)

@@ -66,6 +66,29 @@ def test_gradients_reach_a_bias_and_grouped_heads(compare):
     compare(lambda: with_gradients(grouped, *qkv(), torch.randn(4, 7, 7)), 1)
 
 
+def test_a_boolean_mask_may_change_before_backward(compare):
+    def decode(q, k, v):
+        unvisited, steps = torch.ones(2, 1, 1, 7, dtype=torch.bool), []
+        for i in range(3):
+            steps.append(sdpa(q, k, v, unvisited.expand(2, 4, 7, 7)))
+            unvisited[..., i] = False
+        return torch.stack(steps)
+
+    compare(lambda: with_gradients(decode, *qkv()), 3)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_graph_keeps_the_tangent(compare, monkeypatch, backend):
+    def run():
+        monkeypatch.setattr(attnd._arguments, "_has_traced_duals", False)
+        torch.compiler.reset()
+        tangent = torch.compile(forward_mode, backend=backend, fullgraph=True)()
+        with torch.no_grad():  # from now on each call is asked for tangents, also in the fast path
+            return tangent, encoder()(torch.randn(3, 7, 32))
+
+    compare(run, 2)
+
+
 def test_a_second_derivative_that_pytorch_has(compare):
     def run():
         q, k, v = qkv(requires_grad=True)

@@ -13,13 +13,14 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.nn.functional import linear, pad
 
+from attnd._arguments import has_tangent, needs_gradient
 from attnd._attention import attention
 from attnd._errors import InvalidArgument
 from attnd._library import VERSION
 from attnd._sdpa import scaled_dot_product_attention, why_unsupported
+from attnd._symbolic import surely
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _FUSED_MHA = torch.ops.aten._native_multi_head_attention.default
@@ -65,9 +66,9 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bo
     return (
         (kinds <= _PLAIN or all(map(_takes_subclass, kinds - _PLAIN)))
         and torch._C._get_flash_sdp_enabled()
-        and forward_ad._current_level < 0
         and not query.is_meta
         and why_unsupported(query, key, value) is None
+        and not has_tangent(query, key, value, mask)
     )
 
 
@@ -104,6 +105,13 @@ def _ahead_of_pytorch(
     return operator.redispatch(keys & _AFTER_BACKEND_SELECT, *arguments, **keywords)
 
 
+def _unexpanded(mask: Tensor) -> Tensor:
+    """With size 1 on each axis that has been expanded."""
+    for axis, stride in enumerate(mask.stride()):
+        mask = mask.narrow(axis, 0, 1) if surely(stride == 0) and mask.shape[axis] else mask
+    return mask
+
+
 # ---- The kernels. Each returns None for a call that it leaves to PyTorch. ----
 
 
@@ -118,6 +126,13 @@ def _sdpa(
 ) -> Tensor | None:
     if not _takes(query, key, value, attn_mask):
         return None
+    # PyTorch's backward reads a converted copy of a boolean mask, so callers may change theirs.
+    if (
+        attn_mask is not None
+        and attn_mask.dtype == torch.bool
+        and needs_gradient(query, key, value)
+    ):
+        attn_mask = _unexpanded(attn_mask).clone().expand(attn_mask.shape)
     return scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, **keywords
     )
@@ -166,7 +181,5 @@ def _fused_mha(
         return torch._nested_view_from_buffer(buffer, *layout), None
     if mask is not None:
         mask = mask[:, None, None] if mask_type == 1 else mask  # 1 is a key padding mask
-        for axis in range(mask.dim()):  # the caller has expanded it
-            mask = mask if mask.stride(axis) else mask.narrow(axis, 0, 1)
-        mask = mask == 0  # the fast path hides a key at any other value, even of a float mask
+        mask = _unexpanded(mask) == 0  # any other value hides a key here, even in a float mask
     return linear(attention(q, k, v, mask=mask).flatten(-2), out_weight, out_bias), None

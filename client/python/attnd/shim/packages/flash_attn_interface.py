@@ -1,7 +1,7 @@
 """The interface of FlashAttention-3, on attnd.
 
 `num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and `max_seqlen` only tune its launches,
-and attnd plans its own.
+and attnd plans its own. Unlike flash-attn 2's, its output is contiguous whatever q's strides.
 """
 
 from collections.abc import Sequence
@@ -154,6 +154,7 @@ def flash_attn_with_kvcache(
         table, cu_k = _pages(k_cache, cu_seqlens_q, cache_seqlens, cache_batch_idx, page_table)
         options = Options.of(softmax_scale, causal, window_size, softcap)
         out, lse = attend_to_blocks(q, k_cache, v_cache, table, cu_seqlens_q, cu_k, options)
+    out = out.contiguous()
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 
 
@@ -314,4 +315,5 @@ def _attend(call: Any, qv: Tensor | None, return_attn_probs: bool) -> Any:
         call = call._replace(q=torch.cat([call.q, qv], -1), k=torch.cat([call.k, call.v], -1))
     with_lse = flag("return_attn_probs", return_attn_probs)
     out, lse = attend(call, with_lse)
+    out = out.contiguous()
     return (out, lse) if with_lse else out
