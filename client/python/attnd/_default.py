@@ -112,6 +112,11 @@ def _runs_locally(gpu: int) -> bool:
     return ("cuda:0" if chosen == "cuda" else chosen) == own
 
 
+def lacks_kernels(gpu: int) -> bool:
+    """Whether calls on this GPU should run in this process, and cannot."""
+    return not local_transports.get(gpu) and _runs_locally(gpu) and not _local_transport(gpu)
+
+
 def is_capturable(gpu: int) -> bool:
     """Whether stateless calls on this GPU are only enqueued, as a CUDA graph needs."""
     with contextlib.suppress(Error):  # the call itself will raise it

@@ -7,10 +7,13 @@ import shutil
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import attnd
 import attnd.shim
+from attnd import _default
+from attnd.shim import _pytorch
 from test_device_local import local  # noqa: F401
 from test_device_torch import GPU, needs_kernels
 from test_torch_graphs import captured
@@ -29,21 +32,44 @@ def there(inputs):
     return {name: x.to(GPU) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 
 
-def test_the_shim_takes_pytorchs_attention_on_a_gpu():
-    inputs = [x.requires_grad_() for x in torch.randn(3, 2, 2, 9, 16)]
+@pytest.fixture
+def sdpa():
+    attnd.shim.install(sdpa=True, flash_attn=False)
+    yield torch.nn.functional.scaled_dot_product_attention
+    attnd.shim.uninstall()
 
+
+def test_the_shim_takes_pytorchs_attention_on_a_gpu(sdpa):
     def run(*inputs):
-        out = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+        out = sdpa(*inputs, is_causal=True)
         return out, *torch.autograd.grad(out, inputs, out)
 
-    expected = run(*inputs)
-    attnd.shim.install(sdpa=True, flash_attn=False)
-    try:
-        actual = run(*(x.detach().to(GPU).requires_grad_() for x in inputs))
-    finally:
-        attnd.shim.uninstall()
+    inputs = [x.requires_grad_() for x in torch.randn(3, 2, 2, 9, 16)]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = run(*inputs)
+    actual = run(*(x.detach().to(GPU).requires_grad_() for x in inputs))
     assert "Attnd" in actual[0].grad_fn.name()
     assert_close(actual, expected, atol=1e-4, rtol=0, check_device=False)
+
+
+def test_the_shim_passes_on_the_refusal_of_an_earlier_call(sdpa):
+    q, offsets = torch.randn(9, 2, 16).to(GPU), torch.tensor([0, 9]).to(GPU)
+    graph, out = captured(
+        lambda: attnd.attention(q, q, q, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    )
+    offsets.copy_(torch.tensor([0, 10]))
+    graph.replay()
+    assert out.cpu().isnan().all()
+    with pytest.raises(attnd.InvalidArgument, match="an earlier call"):
+        sdpa(q[None], q[None], q[None])
+
+
+def test_the_shim_leaves_a_gpu_without_kernels_to_pytorch(sdpa, monkeypatch):
+    monkeypatch.setitem(_default.local_transports, GPU.index, None)
+    q = torch.randn(1, 2, 9, 16).to(GPU)
+    assert not _pytorch._takes(q, q, q, None)
+    monkeypatch.delitem(_default.local_transports, GPU.index)
+    assert _pytorch._takes(q, q, q, None)
 
 
 def test_a_compiled_model_trains_on_a_pack(models):

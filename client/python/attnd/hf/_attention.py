@@ -84,14 +84,13 @@ def _decode_plainly(
     (left, right), filled, visible, _ = spec.for_decode
     if key.shape[2] != keys or query.shape[:3:2] != (rows, 1):
         return None
+    if not query.dtype is key.dtype is value.dtype:
+        return None
     if filled < keys:
         key, value = key.narrow(2, 0, filled), value.narrow(2, 0, filled)
     options = Options(scale, False, left, right, False, 0.0, 0.0, HEADS_FIRST)
     call = Call(query, key, value, visible, None, None, None, None, None, None, options)
-    try:
-        outputs = attend_eagerly(call, False)
-    except attnd.InvalidArgument:  # the general way casts, or explains
-        return None
+    outputs = attend_eagerly(call, False)
     return outputs and outputs[0].transpose(1, 2)
 
 

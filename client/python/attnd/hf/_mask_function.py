@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers import masking_utils
 
 import attnd
@@ -188,9 +187,9 @@ def describe_mask(
 
     # attnd's windows align the last query with the last key, and a static cache has more keys.
     if isinstance(q_offset, torch.Tensor):
-        aligned = statically_known_true(q_length == kv_length)
+        aligned = cache_position is not None and q_length == kv_length
     else:
-        aligned = statically_known_true(q_offset + q_length == kv_offset + kv_length)
+        aligned = q_offset + q_length == kv_offset + kv_length
     causal_skip = allow_is_causal_skip and not _has_chunks(config)
     window = _stated_window(
         mask_function, local_size, causal_skip, allow_is_bidirectional_skip and aligned

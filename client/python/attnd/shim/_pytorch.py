@@ -17,6 +17,7 @@ from torch.nn.functional import linear, pad
 
 from attnd._arguments import has_tangent, needs_gradient
 from attnd._attention import attention
+from attnd._default import lacks_kernels
 from attnd._errors import InvalidArgument
 from attnd._library import VERSION
 from attnd._sdpa import scaled_dot_product_attention, why_unsupported
@@ -69,6 +70,7 @@ def _takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bo
         and not query.is_meta
         and why_unsupported(query, key, value) is None
         and not has_tangent(query, key, value, mask)
+        and not (query.is_cuda and lacks_kernels(query.get_device()))
     )
 
 
@@ -89,8 +91,8 @@ def _decompose_sdpa(*arguments: Any, **keywords: Any) -> Any:
     try:
         if (out := _sdpa(*arguments, **keywords)) is not None:
             return out
-    except InvalidArgument:
-        pass  # PyTorch takes the call, or raises its own error
+    except InvalidArgument as error:
+        _raise_if_late(error)  # else PyTorch takes the call, or raises its own error
     return _SDPA._op_dk(_COMPOSITE, *arguments, **keywords)
 
 
@@ -100,9 +102,15 @@ def _ahead_of_pytorch(
     try:
         if (result := kernel(*arguments, **keywords)) is not None:
             return result
-    except InvalidArgument:
-        pass
+    except InvalidArgument as error:
+        _raise_if_late(error)
     return operator.redispatch(keys & _AFTER_BACKEND_SELECT, *arguments, **keywords)
+
+
+def _raise_if_late(error: InvalidArgument) -> None:
+    """A GPU's refusal of an earlier call is raised once, by whichever call comes next."""
+    if str(error).startswith("an earlier call"):
+        raise error
 
 
 def _unexpanded(mask: Tensor) -> Tensor:
