@@ -99,8 +99,9 @@ $(OLDEST_VENV)/installed:
 	$(VENV)/pip install --quiet --target $(@D) --upgrade --no-deps accelerate==1.16.0 psutil
 	@touch $@
 
-# After `make setup` there is no need for a second build.
-DEMO_BUILD := $(if $(filter %/release/bin/attnd,$(realpath $(NATIVE)/attnd)),release,demo)
+# After `make setup` there is no need for a second build, unless GPUs are named.
+IS_SET_UP := $(filter %/release/bin/attnd,$(realpath $(NATIVE)/attnd))
+DEMO_BUILD := $(if $(ATTND_CUDA_ARCHITECTURES),demo,$(if $(IS_SET_UP),release,demo))
 
 demo: build-$(DEMO_BUILD) .venv/installed ## Generate text with a pretrained model whose KV cache lives in the daemon
 	@$(call use_build,$(DEMO_BUILD))

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import attnd
 import oracle
 import philox
+from attnd import _library
 from daemons import is_local
 from guarded import attend, guarded_heap, poisoned_by_pytorch
 from oracle import Problem
@@ -122,9 +124,18 @@ def test_every_result_is_born_in_poisoned_memory(any_client):
         return
     with guarded_heap() as live:
         assert all(attnd.empty(5, dtype=dtype).isnan().all() for dtype in oracle.DTYPES)
-        results = attend(with_every_option(torch.float32))
+        # A result is a copy of what the daemon wrote, which is freed by then.
+        written, free = set(), _library.free
+
+        def note_and_free(memory):
+            address = ctypes.addressof(memory)
+            written.add(ctypes.string_at(address, live[address]))
+            free(memory)
+
+        with mock.patch.object(_library, "free", note_and_free):
+            results = attend(with_every_option(torch.float32))
         for name, x in results.items():
-            assert live.get(x.data_ptr()) == x.nbytes, name
+            assert ctypes.string_at(x.data_ptr(), x.nbytes) in written, name
 
 
 @pytest.mark.parametrize("offset", [-1, 20])
