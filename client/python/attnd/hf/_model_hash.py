@@ -224,7 +224,12 @@ class _Hasher:
 
 
 def _attributes(value: object) -> dict[str, object]:
-    return {name: each for name, each in vars(value).items() if name not in _IGNORED_ATTRIBUTES}
+    kept = {name: each for name, each in vars(value).items() if name not in _IGNORED_ATTRIBUTES}
+    # Some releases wrap a function in one module that all layers share, and a copy's do not.
+    if isinstance(wrapped := kept.get("_kernel_funcs"), dict):
+        forwards = {name: getattr(each, "forward", each) for name, each in wrapped.items()}
+        kept["_kernel_funcs"] = {n: getattr(f, "__func__", f) for n, f in forwards.items()}
+    return kept
 
 
 def _check_local(kind: type) -> None:
