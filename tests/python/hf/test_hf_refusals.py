@@ -98,6 +98,14 @@ def test_a_changed_mask_helper_refuses_only_models_on_attnd(monkeypatch, change)
     assert_close(eager(**inputs).logits, expected, 0)
 
 
+@pytest.mark.parametrize("columns", [[0, 2, 3], [2, 3, 4]])
+def test_a_cache_position_that_skips_or_passes_the_keys_is_refused(columns):
+    describe = transformers.AttentionMaskInterface()["attnd"]
+    assert describe(batch_size=1, kv_length=4, cache_position=torch.arange(3)).shape == (1, 1, 3, 4)
+    with refused("cache_position that rises by 1"):
+        describe(batch_size=1, kv_length=4, cache_position=torch.tensor(columns))
+
+
 def test_every_option_that_a_model_passes_is_known():
     """Fails when a release of transformers adds one, which would otherwise be ignored."""
     honoured = {"query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal"}

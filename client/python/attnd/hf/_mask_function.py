@@ -167,11 +167,9 @@ def describe_mask(
             "attnd cannot tell that a batch is packed; upgrade attnd, or downgrade transformers"
         )
     if cache_position is not None:
-        q_length, q_offset, device = (
-            cache_position.shape[0],
-            cache_position[0],
-            cache_position.device,
-        )
+        q_length, q_offset = cache_position.shape[0], cache_position[0]
+        device = cache_position.device
+        _check_consecutive(cache_position, kv_offset + kv_length)
     if isinstance(q_offset, torch.Tensor):
         q_offset = q_offset.clone()  # the first layer's update of a static cache adds to it
 
@@ -222,6 +220,18 @@ def describe_mask(
     if real is not None and (past := int(q_offset)):
         check_no_right_padding(real[:, :past])
     return Mask.of(spec)
+
+
+def _check_consecutive(columns: torch.Tensor, stop: int) -> None:
+    if columns.shape[0] == 1:
+        return
+    expected = columns[0] + torch.arange(columns.shape[0], device=columns.device)
+    fine = ((columns == expected) & (columns < stop)).all()
+    refusal = "attnd needs a cache_position that rises by 1 and stays within the keys"
+    if is_traced(columns.device):
+        torch._assert_async(fine, refusal)
+    elif not fine:
+        raise attnd.Unsupported(refusal)
 
 
 def _stated_window(
