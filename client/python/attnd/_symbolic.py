@@ -19,6 +19,15 @@ def surely(condition: Any) -> bool:
     return symbolic_shapes.guard_size_oblivious(condition)  # which takes such a size for over 1
 
 
+def always(condition: Any) -> bool:
+    """A comparison of sizes, or False unless it holds for all the sizes that a trace allows."""
+    if not _HAS_GUARD_OR_FALSE and is_dynamo_compiling():  # which cannot trace the function
+        return surely(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     """False for a tensor of a trace or a dry run, which has only a shape."""
     return not (

@@ -13,6 +13,7 @@ import torch
 from transformers import masking_utils
 
 import attnd
+from attnd._symbolic import always
 
 from ._mask import (
     CAUSAL,
@@ -185,7 +186,7 @@ def describe_mask(
 
     # attnd's windows align the last query with the last key, and a static cache has more keys.
     if isinstance(q_offset, torch.Tensor):
-        aligned = cache_position is not None and q_length == kv_length
+        aligned = cache_position is not None and always(q_length == kv_length)
     else:
         aligned = q_offset + q_length == kv_offset + kv_length
     causal_skip = allow_is_causal_skip and not _has_chunks(config)
