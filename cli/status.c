@@ -70,7 +70,7 @@ static void sanitize_message(ProtobufCMessage *message)
 }
 
 typedef struct {
-    char text[3 * MAX_NAME_BYTES + sizeof "/ ()"];
+    char text[(size_t)3 * MAX_NAME_BYTES + sizeof "/ ()"];
 } cache_label;
 
 static cache_label label_cache(const Attnd__CacheStats *cache)
