@@ -4,6 +4,7 @@ Like test_device_torch.py, it needs a GPU and TEST_REAL_GPU=1, or test_device_em
 """
 
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -73,6 +74,8 @@ def test_the_shim_leaves_a_gpu_without_kernels_to_pytorch(sdpa, monkeypatch):
 
 
 def test_a_compiled_model_trains_on_a_pack(models):
+    if torch.__version__ < "2.7" and not version("transformers").startswith("4."):
+        pytest.skip("transformers 5 does not compile as one graph on this PyTorch")
     (ours, eager), inputs = models.twins("mistral"), models.labelled("xxxxx..", "xxxxxxx")
     ours.to(GPU).compile(backend="aot_eager", fullgraph=True)
     packed = there(attnd.hf.pack(inputs))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.compiler.config  # which PyTorch 2.6 does not import by itself
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
