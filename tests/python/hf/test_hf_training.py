@@ -208,3 +208,10 @@ def test_bfloat16_gradients_are_as_accurate_as_eager_attention(family, kind, aut
         return torch.cat([(found[name] - exact[name]).flatten() for name in exact]).norm()
 
     assert error(model) <= 2 * error(eager)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("row", ["." * 7 + "x" * 17, "x" * 17 + "." * 7, "x" * 9 + ".." + "x" * 13])
+def test_rows_long_enough_to_lose_their_padding_train(family, row):
+    (model, eager), inputs = twins(family), labelled("x" * 24, row)
+    assert_same_gradients(gradients(model, inputs), gradients(eager, inputs))
